@@ -1,0 +1,1 @@
+"""The library: model, kernels, data, training and engine. It never imports Ray."""

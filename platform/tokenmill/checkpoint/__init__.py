@@ -1,0 +1,1 @@
+"""Hugging Face model folders, with the state that resumes a run."""

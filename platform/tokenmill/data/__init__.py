@@ -1,0 +1,1 @@
+"""From users' files to Arrow shards, and from shards to packed rows."""

@@ -1,0 +1,20 @@
+"""The one error that is the user's to fix."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+class UserError(Exception):
+    """A mistake in the user's input. The message names the cause and the remedy."""
+
+
+def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:
+    """One line for a list of pydantic errors, each under its dotted key."""
+    lines = []
+    for problem in problems:
+        key = ".".join(str(part) for part in problem["loc"])
+        reason = {"extra_forbidden": "unknown key", "missing": "required"}.get(
+            problem["type"], problem["msg"].removeprefix("Value error, ")
+        )
+        lines.append(f"{key}: {reason}" if key else reason)
+    return "; ".join(lines)

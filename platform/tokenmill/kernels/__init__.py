@@ -1,0 +1,1 @@
+"""Leaf operations, the only code that differs between devices."""

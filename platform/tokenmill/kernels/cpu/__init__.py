@@ -1,0 +1,1 @@
+"""Vectorised numba kernels, recorded once and replayed by a team of threads."""

@@ -1,0 +1,154 @@
+"""The kernel interface on the CPU. Weights keep their dtype, or become int8; sums are fp32."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenmill.kernels.cpu import attention, experts, linear, rowwise, sampling
+from tokenmill.kernels.cpu.program import Argument
+from tokenmill.kernels.cpu.recorder import Recorder
+from tokenmill.kernels.cpu.tile import TILE_ROWS
+from tokenmill.kernels.cpu.vector import LANES
+from tokenmill.kernels.interface import BLOCK_TOKENS, Draws, KvPages, PageMap, Routing
+
+_PIECES_PER_THREAD = 2
+
+
+def _whole_vectors(width: int) -> int:
+    return width + -width % LANES
+
+
+class CpuKernels:
+    """Weights are packed when a call is made, so make each once, inside `capture`."""
+
+    def __init__(self, threads: int, int8: bool = False) -> None:
+        self._int8 = int8
+        self._recorder = Recorder(threads)
+        self._buffer, self._call = self._recorder.buffer, self._recorder.call
+        self._pieces = threads * _PIECES_PER_THREAD
+
+    def embed(self, ids: Tensor, table: nn.Embedding) -> Tensor:
+        # A copy: the weights may be a map of a file that is later overwritten.
+        weight = table.weight.clone()
+        return self._map(rowwise.gather, (len(ids), weight.shape[1]), weight, ids)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._map(rowwise.add, a.shape, a, b)
+
+    def normalize(self, x: Tensor, norm: nn.RMSNorm | nn.LayerNorm) -> Tensor:
+        rows, weight = x.flatten(0, -2), norm.weight.to(torch.float32, copy=True)
+        center = isinstance(norm, nn.LayerNorm)
+        bias = torch.zeros_like(weight) + getattr(norm, "bias", 0)
+        eps = float(norm.eps or 0)
+        return self._map(rowwise.normalize, rows.shape, rows, weight, bias, eps, center).view_as(x)
+
+    def project(self, x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+        weights, biases = [layer.weight[None] for layer in layers], [layer.bias for layer in layers]
+        return self._linear(x, weights, self._int8, biases)
+
+    def unembed(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return self._linear(hidden, [weight[None]], self._int8)[0]
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        shape = len(positions), 2, len(frequencies)
+        return self._map(rowwise.rotation, shape, positions, frequencies, float(gain))
+
+    def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+        halves = x.unflatten(-1, (2, -1))
+        return self._map(rowwise.rotate, halves.shape, halves, rotation).view_as(x)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self._map(rowwise.swiglu, gate.shape, gate, up)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return self._map(rowwise.gelu, x.shape, x)
+
+    def route(self, x: Tensor, router: nn.Linear, top_k: int, normalize: bool) -> Routing:
+        # Never quantized: a small error here swaps whole experts.
+        (logits,) = self._linear(x, [router.weight[None]], int8=False)
+        choices, weights = self._buffer(len(x), top_k, dtype=torch.int64), self._buffer(len(x), top_k)
+        scratch = self._buffer(*logits.shape)
+        self._call(experts.route, choices, weights, scratch, logits, normalize, rows=len(x))
+        return Routing(logits, choices, weights)
+
+    def mix_experts(
+        self, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, down: Tensor
+    ) -> Tensor:
+        choices = routing.choices
+        sources, places, bounds = (
+            self._buffer(*shape, dtype=torch.int64)
+            for shape in ([choices.numel()], choices.shape, [len(gate) + 1])
+        )
+        self._call(experts.group_by_expert, sources, places, bounds, choices, rows=len(x), pieces=1)
+        grouped = self._map(rowwise.gather, (len(sources), x.shape[1]), x, sources)
+        inner = self.swiglu(*self._linear(grouped, [gate, up], self._int8, bounds=bounds))
+        (outputs,) = self._linear(inner, [down], self._int8, bounds=bounds)
+        return self._map(experts.combine, x.shape, outputs, places, routing.weights)
+
+    def kv_pages(self, blocks: int, kv_heads: int, head_dim: int, like: Tensor) -> KvPages:
+        return KvPages(
+            torch.empty(blocks, kv_heads, head_dim, BLOCK_TOKENS),
+            torch.empty(blocks, kv_heads, BLOCK_TOKENS, _whole_vectors(head_dim)),
+        )
+
+    def paged_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, pages: KvPages, page_map: PageMap
+    ) -> Tensor:
+        rows, kv_heads, head_dim = keys.shape
+        self._call(attention.write_pages, *pages, keys, values, *page_map, rows=rows)
+        out, pieces = self._buffer(*queries.shape), 4 * self._pieces
+        tiles = self._buffer(pieces, TILE_ROWS, _whole_vectors(head_dim))
+        scores = self._buffer(pieces, TILE_ROWS, page_map.tables.shape[1] * BLOCK_TOKENS + LANES)
+        arguments = out, queries, *pages, *page_map, tiles, scores
+        self._call(attention.attend, *arguments, rows=rows, pieces=pieces, pieces_per_row=kv_heads)
+        return out
+
+    def sample(self, logits: Tensor, vocabulary: int, draws: Draws) -> Tensor:
+        tokens = self._buffer(len(logits), dtype=torch.int64)
+        scratch = self._buffer(self._recorder.team.threads, vocabulary)
+        self._call(sampling.sample, tokens, logits, *draws, scratch, rows=len(logits))
+        return tokens
+
+    def capture(self, function: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
+        return self._recorder.record(function, *inputs)
+
+    def _map(self, kernel: Any, shape: Sequence[int], *arguments: Argument) -> Tensor:
+        out = self._buffer(*shape)
+        self._call(kernel, out, *arguments, rows=len(out))
+        return out
+
+    def _linear(
+        self,
+        x: Tensor,
+        matrices: Sequence[Tensor],
+        int8: bool,
+        biases: Sequence[Tensor | None] | None = None,
+        bounds: Tensor | None = None,
+    ) -> list[Tensor]:
+        rows, inputs = x.shape
+        if int8:
+            quantized = self._buffer(rows, inputs + inputs % 2, dtype=torch.int16)
+            scales = self._buffer(rows)
+            self._call(linear.quantize, quantized, scales, x, rows=rows)
+            x = quantized
+        else:
+            scales = torch.ones(rows)
+        widths = [matrix.shape[1] for matrix in matrices]
+        out, places = self._buffer(rows * sum(widths)), linear.destinations(widths, rows)
+        pieces = min(self._pieces, len(places))
+        self._call(
+            linear.linear,
+            out,
+            places,
+            x,
+            scales,
+            torch.tensor([0, rows]) if bounds is None else bounds,
+            *linear.pack(matrices, biases or [None] * len(matrices), int8),
+            self._buffer(pieces, TILE_ROWS, LANES),
+            rows=rows,
+            pieces=pieces,
+            pieces_per_row=pieces,
+        )
+        return [part.view(rows, -1) for part in out.split([rows * width for width in widths])]

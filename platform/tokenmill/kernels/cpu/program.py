@@ -1,0 +1,217 @@
+"""Runs a list of kernel calls on a team of threads, without returning to Python in between.
+
+A call is cut into pieces that threads claim as they come free. So a thread that starts late, or
+that the system lends to the HTTP server, holds up no more than the piece it has.
+"""
+
+import functools
+import hashlib
+import struct
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
+
+from tokenmill.kernels.cpu.vector import BFLOAT16, FLOAT16, I32, I64, Array, call_llvm, inlined
+
+Argument = Tensor | int | float
+
+_DTYPES = {
+    torch.float32: types.float32,
+    torch.bfloat16: BFLOAT16,
+    torch.float16: FLOAT16,
+    torch.int64: types.int64,
+    torch.int16: types.int16,
+    torch.int8: types.int8,
+}
+_ADDRESS, _ROWS, _PIECES, _PIECES_PER_ROW, _ARGUMENTS = range(5)  # the columns of a call
+_SPINS_BEFORE_YIELD = 2000
+
+
+class Share(NamedTuple):
+    """A kernel's first argument: how many rows are live, and which piece of the work to do."""
+
+    rows: int
+    piece: int
+    pieces: int
+
+
+@inlined
+def portion(share: Share, count: int) -> range:
+    """This piece's part of `range(count)`."""
+    return range(count * share.piece // share.pieces, count * (share.piece + 1) // share.pieces)
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Any
+    arguments: Sequence[Argument]
+    rows: int  # for each row that the program is run with
+    pieces: int
+    pieces_per_row: int
+
+    def words(self) -> list[int]:
+        kinds, words = [], []
+        for argument in self.arguments:
+            if isinstance(argument, Tensor):
+                assert argument.is_contiguous()
+                kinds.append((argument.dtype, argument.ndim))
+                words += [argument.data_ptr(), *argument.shape]
+            elif isinstance(argument, float):
+                kinds.append((torch.float32, 0))
+                words += struct.unpack("i", struct.pack("f", argument))
+            else:
+                kinds.append((torch.int64, 0))
+                words.append(argument)
+        address = _entry_point(self.kernel, tuple(kinds)).address
+        return [address, self.rows, self.pieces, self.pieces_per_row, *words]
+
+
+class Team:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "kernels")
+
+    def run(self, table: np.ndarray, rows: int) -> None:
+        # Fresh counters: a helper that wakes after the end finds nothing to claim in its own.
+        progress = np.zeros((len(table), 16), np.int64)
+        for _ in range(self.threads - 1):
+            self._helpers.submit(_work, table, rows, progress)
+        _work(table, rows, progress)
+
+
+def assemble(calls: Sequence[Call]) -> np.ndarray:
+    """The table that a team runs. It holds addresses, so the calls must outlive it."""
+    lines = [call.words() for call in calls]
+    table = np.zeros((len(lines), max(map(len, lines))), np.int64)
+    for row, line in zip(table, lines, strict=True):
+        row[: len(line)] = line
+    return table
+
+
+@numba.njit(nogil=True, cache=True)
+def _work(table: Array, rows: int, progress: Array) -> None:
+    for index in range(len(table)):
+        call, claimed, finished = table[index], progress[index, :8], progress[index, 8:]
+        live = rows * call[_ROWS]
+        pieces = min(call[_PIECES], live * call[_PIECES_PER_ROW])
+        piece = _increment(claimed)
+        while piece < pieces:
+            _call_address(call[_ADDRESS], call[_ARGUMENTS:].ctypes.data, live, piece, pieces)
+            _increment(finished)
+            piece = _increment(claimed)
+        spins = 0
+        while _observe(finished) < pieces:
+            spins += 1
+            if spins > _SPINS_BEFORE_YIELD:
+                _yield_core()
+
+
+@intrinsic
+def _increment(typing: Any, counter: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(counter)(context, builder, arguments[0]).data
+        return builder.atomic_rmw("add", data, I64(1), "acq_rel")
+
+    return types.int64(counter), generate
+
+
+@intrinsic
+def _observe(typing: Any, counter: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(counter)(context, builder, arguments[0]).data
+        return builder.load_atomic(data, "acquire", 8)
+
+    return types.int64(counter), generate
+
+
+@intrinsic
+def _yield_core(typing: Any) -> Any:
+    return types.int32(), lambda context, builder, *_: call_llvm(builder, "sched_yield", I32)
+
+
+@intrinsic
+def _call_address(typing: Any, address: Any, words: Any, rows: Any, piece: Any, pieces: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        function = ir.FunctionType(ir.VoidType(), [I64] * 4).as_pointer()
+        builder.call(builder.inttoptr(arguments[0], function), arguments[1:])
+
+    return types.none(*[types.int64] * 5), generate
+
+
+_specializations: dict[str, tuple[Any, list[Any]]] = {}
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+@functools.cache
+def _entry_point(kernel: Any, kinds: tuple[tuple[torch.dtype, int], ...]) -> Any:
+    """`kernel` behind one C signature, compiled for these argument types and cached on disk."""
+    name = f"{kernel.__name__}_{hashlib.sha256(repr(kinds).encode()).hexdigest()[:12]}"
+    # Numba keys its cache on what a function closes over, but watches only that function's file.
+    key = f"{name} {_source_digest()}"
+    _specializations[key] = (
+        kernel,
+        [types.Array(_DTYPES[dtype], ndim, "C") if ndim else _DTYPES[dtype] for dtype, ndim in kinds],
+    )
+
+    def entry(words: int, rows: int, piece: int, pieces: int) -> None:
+        _invoke(key, words, Share(rows, piece, pieces))
+
+    # Its own index file: processes that add to a shared one can overwrite each other's entries.
+    entry.__qualname__ = name
+    return numba.cfunc(types.none(*[types.int64] * 4), cache=True)(entry)
+
+
+@intrinsic(prefer_literal=True)
+def _invoke(typing: Any, key: Any, words: Any, share: Any) -> Any:
+    """Rebuilds a kernel's arguments from the words of its call, and calls it."""
+    kernel, kinds = _specializations[key.literal_value]
+    callee = typing.resolve_value_type(kernel)
+    callee_signature = typing.resolve_function_type(callee, (share, *kinds), {})
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        start = builder.inttoptr(arguments[1], I64.as_pointer())
+        stream = (builder.load(builder.gep(start, [I64(index)])) for index in range(1 << 16))
+        values = [arguments[2]]
+        for kind in kinds:
+            word = next(stream)
+            if isinstance(kind, types.Array):
+                word = _array_at(context, builder, kind, word, [next(stream) for _ in range(kind.ndim)])
+            elif kind == types.float32:
+                word = builder.bitcast(builder.trunc(word, I32), ir.FloatType())
+            values.append(word)
+        context.get_function(callee, callee_signature)(builder, values)
+
+    return types.none(key, words, share), generate
+
+
+def _array_at(context: Any, builder: Any, kind: Any, address: Any, shape: list[Any]) -> Any:
+    element = context.get_data_type(kind.dtype)
+    strides = [I64(context.get_abi_sizeof(element))]
+    for length in reversed(shape[1:]):
+        strides.insert(0, builder.mul(strides[0], length))
+    array = context.make_array(kind)(context, builder)
+    context.populate_array(
+        array,
+        data=builder.inttoptr(address, element.as_pointer()),
+        shape=cgutils.pack_array(builder, shape),
+        strides=cgutils.pack_array(builder, strides),
+        itemsize=strides[-1],
+        meminfo=None,
+    )
+    return array._getvalue()

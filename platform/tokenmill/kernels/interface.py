@@ -1,0 +1,89 @@
+"""What a device must provide. T counts tokens; torch modules are passed for their weights."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+BLOCK_TOKENS = 32
+
+
+class Routing(NamedTuple):
+    logits: Tensor  # [T, experts]
+    choices: Tensor  # [T, top_k]
+    weights: Tensor  # [T, top_k]
+
+
+class KvPages(NamedTuple):
+    """One layer's cache, in blocks of BLOCK_TOKENS. The layout is the device's own."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class PageMap(NamedTuple):
+    """Where a step's tokens are in the cache. The tokens of a sequence are adjacent, in order."""
+
+    positions: Tensor  # [T]
+    owners: Tensor  # [T], rows of `tables`
+    tables: Tensor  # [sequences, blocks], block ids
+
+
+class Draws(NamedTuple):
+    """How to pick a token from each row of logits. All are [rows]."""
+
+    temperature: Tensor  # 0 is greedy
+    top_k: Tensor  # 0 keeps all
+    top_p: Tensor
+    uniform: Tensor  # in [0, 1)
+
+
+class Kernels(Protocol):
+    def embed(self, ids: Tensor, table: nn.Embedding) -> Tensor: ...
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    def normalize(self, x: Tensor, norm: nn.RMSNorm | nn.LayerNorm) -> Tensor: ...
+
+    def project(self, x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+        """Each layer applied to `x`. A device may fuse or quantize them."""
+
+    def unembed(self, hidden: Tensor, weight: Tensor) -> Tensor: ...
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        """Cosines and sines in fp32, [T, 2, head_dim / 2]."""
+
+    def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+        """Turns channel i of each head with channel i + head_dim / 2."""
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """The tanh approximation."""
+
+    def route(self, x: Tensor, router: nn.Linear, top_k: int, normalize: bool) -> Routing: ...
+
+    def mix_experts(
+        self, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, down: Tensor
+    ) -> Tensor:
+        """The weighted sum of each token's SwiGLU experts. Weights are [experts, out, in]."""
+
+    def kv_pages(self, blocks: int, kv_heads: int, head_dim: int, like: Tensor) -> KvPages:
+        """An empty cache for a model with weights such as `like`."""
+
+    def paged_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, pages: KvPages, page_map: PageMap
+    ) -> Tensor:
+        """Stores the keys and values, then attends causally within each sequence."""
+
+    def sample(self, logits: Tensor, vocabulary: int, draws: Draws) -> Tensor:
+        """A token below `vocabulary` for each row: top-k, then top-p, then the inverse CDF.
+
+        Tokens that tie with the last one kept are kept too.
+        """
+
+    def capture(self, function: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
+        """Returns `run(n)`: `function` of the first n rows that `inputs` hold at that time.
+
+        The result is valid until the next run.
+        """

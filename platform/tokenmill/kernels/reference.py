@@ -1,0 +1,110 @@
+"""Plain torch: what training differentiates, what other devices run, and the tests' oracle."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tokenmill.kernels.interface import BLOCK_TOKENS, Draws, KvPages, PageMap, Routing
+
+
+def _grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
+
+
+class ReferenceKernels:
+    def embed(self, ids: Tensor, table: nn.Embedding) -> Tensor:
+        return table(ids)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def normalize(self, x: Tensor, norm: nn.RMSNorm | nn.LayerNorm) -> Tensor:
+        return norm(x)
+
+    def project(self, x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+        return [layer(x) for layer in layers]
+
+    def unembed(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(hidden, weight)
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+        angles = positions[:, None] * frequencies
+        return torch.stack([angles.cos(), angles.sin()], dim=1) * gain
+
+    def rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+        cos, sin = rotation.chunk(2, dim=1)
+        low, high = x.chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate) * up
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+    def route(self, x: Tensor, router: nn.Linear, top_k: int, normalize: bool) -> Routing:
+        logits = router(x)
+        weights, choices = logits.float().softmax(-1).topk(top_k)
+        if normalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        return Routing(logits, choices, weights.to(x.dtype))
+
+    def mix_experts(
+        self, x: Tensor, routing: Routing, gate: Tensor, up: Tensor, down: Tensor
+    ) -> Tensor:
+        tokens, top_k = routing.choices.shape
+        choices, order = routing.choices.flatten().sort(stable=True)
+        experts = torch.arange(len(gate), device=x.device)
+        ends = torch.searchsorted(choices, experts, right=True, out_int32=True)
+        grouped = x.index_select(0, order // top_k)
+        inner = self.swiglu(*(_grouped_linear(grouped, weights, ends) for weights in (gate, up)))
+        outputs = _grouped_linear(inner, down, ends).index_select(0, order.argsort())
+        return (outputs.view(tokens, top_k, -1) * routing.weights[..., None]).sum(1)
+
+    def kv_pages(self, blocks: int, kv_heads: int, head_dim: int, like: Tensor) -> KvPages:
+        return KvPages(*like.new_empty(2, blocks, BLOCK_TOKENS, kv_heads, head_dim))
+
+    def paged_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, pages: KvPages, page_map: PageMap
+    ) -> Tensor:
+        positions, owners, tables = page_map
+        blocks, slots = tables[owners, positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+        pages.keys[blocks, slots], pages.values[blocks, slots] = keys, values
+
+        sequences, counts = owners.unique_consecutive(return_counts=True)
+        lengths = positions[counts.cumsum(0) - 1] + 1
+        outputs = []
+        for table, length, own_queries, own_positions in zip(
+            tables[sequences],
+            lengths.tolist(),
+            queries.split(counts.tolist()),
+            positions.split(counts.tolist()),
+            strict=True,
+        ):
+            used = table[: -(-length // BLOCK_TOKENS)]
+            cached = (page[used].flatten(0, 1)[:length] for page in pages)
+            q, k, v = (tensor.transpose(0, 1)[None] for tensor in (own_queries, *cached))
+            visible = torch.arange(length, device=q.device) <= own_positions[:, None]
+            mixed = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+            outputs.append(mixed[0].transpose(0, 1))
+        return torch.cat(outputs)
+
+    def sample(self, logits: Tensor, vocabulary: int, draws: Draws) -> Tensor:
+        logits = logits[:, :vocabulary].float()
+        temperature, top_k, top_p, uniform = (row.to(logits.device)[:, None] for row in draws)
+        peak, greedy = logits.max(-1, keepdim=True)
+        if not draws.temperature.any():
+            return greedy[:, 0]
+        weights = ((logits - peak) / temperature.where(temperature > 0, 1)).exp().double()
+        ranked = weights.sort(descending=True).values
+        floor = ranked.gather(1, top_k.where(top_k > 0, vocabulary).clamp(max=vocabulary) - 1)
+        mass = (ranked * (ranked >= floor)).cumsum(-1)
+        floor = ranked.gather(1, torch.searchsorted(mass, top_p * mass[:, -1:]))
+        mass = (weights * (weights >= floor)).cumsum(-1)
+        drawn = torch.searchsorted(mass, uniform * mass[:, -1:], right=True)
+        return drawn.where(temperature > 0, greedy)[:, 0]
+
+    def capture(self, function: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
+        return lambda rows: function(*(tensor[:rows] for tensor in inputs))

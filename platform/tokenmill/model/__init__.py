@@ -1,0 +1,1 @@
+"""The one decoder, and the table of model families it can stand for."""

@@ -1,0 +1,206 @@
+"""Model families as rows of a table: what `config.json` calls our fields, and where weights are."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from tokenmill.errors import UserError, describe_invalid
+from tokenmill.model.config import ModelConfig, RopeScaling
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    architecture: str
+    keys: Mapping[str, str]  # our field -> its key in config.json
+    defaults: Mapping[str, Any]  # our field -> its value where the file has no such key
+    fixed: Mapping[str, Any]  # our field -> the one value it has in this family
+    supported: Mapping[str, Any]  # key in config.json -> the one value the decoder implements
+    # Our module -> its stored name. Modules that share a name are stored joined, in this order.
+    modules: Mapping[str, str]
+    base_prefix: str  # which folders saved without a head leave out
+    transposed_blocks: bool = False
+
+
+_DENSE = {"experts": 0, "experts_per_token": 0, "normalize_routing": False}
+
+_LLAMA = Family(
+    "llama",
+    "LlamaForCausalLM",
+    keys={
+        "vocab_size": "vocab_size",
+        "context": "max_position_embeddings",
+        "width": "hidden_size",
+        "layers": "num_hidden_layers",
+        "heads": "num_attention_heads",
+        "kv_heads": "num_key_value_heads",
+        "head_dim": "head_dim",
+        "mlp_width": "intermediate_size",
+        "tie_head": "tie_word_embeddings",
+        "norm_eps": "rms_norm_eps",
+        "attention_bias": "attention_bias",
+        "mlp_bias": "mlp_bias",
+        "rope_theta": "rope_theta",
+        "rope_scaling": "rope_scaling",
+    },
+    defaults={"context": 2048},
+    fixed={"norm": "rms", "gated_mlp": True, "qk_norm": False, **_DENSE},
+    supported={"hidden_act": "silu"},
+    modules={
+        "embedding": "model.embed_tokens",
+        "blocks.{layer}.attention_norm": "model.layers.{layer}.input_layernorm",
+        "blocks.{layer}.attention.query": "model.layers.{layer}.self_attn.q_proj",
+        "blocks.{layer}.attention.key": "model.layers.{layer}.self_attn.k_proj",
+        "blocks.{layer}.attention.value": "model.layers.{layer}.self_attn.v_proj",
+        "blocks.{layer}.attention.output": "model.layers.{layer}.self_attn.o_proj",
+        "blocks.{layer}.mlp_norm": "model.layers.{layer}.post_attention_layernorm",
+        "blocks.{layer}.mlp.gate": "model.layers.{layer}.mlp.gate_proj",
+        "blocks.{layer}.mlp.up": "model.layers.{layer}.mlp.up_proj",
+        "blocks.{layer}.mlp.down": "model.layers.{layer}.mlp.down_proj",
+        "final_norm": "model.norm",
+        "head": "lm_head",
+    },
+    base_prefix="model.",
+)
+
+_QWEN3 = dataclasses.replace(
+    _LLAMA,
+    model_type="qwen3",
+    architecture="Qwen3ForCausalLM",
+    defaults={"context": 32768, "head_dim": 128},
+    fixed={**_LLAMA.fixed, "qk_norm": True, "mlp_bias": False},
+    supported={**_LLAMA.supported, "use_sliding_window": False},
+    modules={
+        **_LLAMA.modules,
+        "blocks.{layer}.attention.query_norm": "model.layers.{layer}.self_attn.q_norm",
+        "blocks.{layer}.attention.key_norm": "model.layers.{layer}.self_attn.k_norm",
+    },
+)
+
+_QWEN3_MOE = dataclasses.replace(
+    _QWEN3,
+    model_type="qwen3_moe",
+    architecture="Qwen3MoeForCausalLM",
+    keys={
+        **_QWEN3.keys,
+        "mlp_width": "moe_intermediate_size",
+        "experts": "num_experts",
+        "experts_per_token": "num_experts_per_tok",
+        "normalize_routing": "norm_topk_prob",
+    },
+    defaults={"context": 32768, "experts": 128, "experts_per_token": 8},
+    fixed={field: value for field, value in _QWEN3.fixed.items() if field not in _DENSE},
+    supported={**_QWEN3.supported, "decoder_sparse_step": 1, "mlp_only_layers": []},
+    modules={
+        **_QWEN3.modules,
+        "blocks.{layer}.mlp.router": "model.layers.{layer}.mlp.gate",
+        "blocks.{layer}.mlp.gate": "model.layers.{layer}.mlp.experts.{expert}.gate_proj",
+        "blocks.{layer}.mlp.up": "model.layers.{layer}.mlp.experts.{expert}.up_proj",
+        "blocks.{layer}.mlp.down": "model.layers.{layer}.mlp.experts.{expert}.down_proj",
+    },
+)
+
+_GPT2 = Family(
+    "gpt2",
+    "GPT2LMHeadModel",
+    keys={
+        "vocab_size": "vocab_size",
+        "context": "n_positions",
+        "width": "n_embd",
+        "layers": "n_layer",
+        "heads": "n_head",
+        "mlp_width": "n_inner",
+        "tie_head": "tie_word_embeddings",
+        "norm_eps": "layer_norm_epsilon",
+    },
+    defaults={"context": 1024, "tie_head": True, "norm_eps": 1e-5},
+    fixed={
+        "norm": "layer",
+        "gated_mlp": False,
+        "qk_norm": False,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_theta": None,
+        **_DENSE,
+    },
+    supported={
+        "activation_function": "gelu_new",
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+    },
+    modules={
+        "embedding": "transformer.wte",
+        "position_embedding": "transformer.wpe",
+        "blocks.{layer}.attention_norm": "transformer.h.{layer}.ln_1",
+        "blocks.{layer}.attention.query": "transformer.h.{layer}.attn.c_attn",
+        "blocks.{layer}.attention.key": "transformer.h.{layer}.attn.c_attn",
+        "blocks.{layer}.attention.value": "transformer.h.{layer}.attn.c_attn",
+        "blocks.{layer}.attention.output": "transformer.h.{layer}.attn.c_proj",
+        "blocks.{layer}.mlp_norm": "transformer.h.{layer}.ln_2",
+        "blocks.{layer}.mlp.up": "transformer.h.{layer}.mlp.c_fc",
+        "blocks.{layer}.mlp.down": "transformer.h.{layer}.mlp.c_proj",
+        "final_norm": "transformer.ln_f",
+        "head": "lm_head",
+    },
+    base_prefix="transformer.",
+    transposed_blocks=True,
+)
+
+FAMILIES = {family.model_type: family for family in (_LLAMA, _QWEN3, _QWEN3_MOE, _GPT2)}
+
+
+def family_of(config: ModelConfig) -> Family:
+    for family in FAMILIES.values():
+        if all(getattr(config, field) == value for field, value in family.fixed.items()):
+            return family
+    raise UserError("no stock architecture has this shape: with experts, keep model.qk_norm on")
+
+
+def read_config(stored: Mapping[str, Any]) -> ModelConfig:
+    """Translates a `config.json`, refusing by name whatever the decoder would get wrong."""
+    family = FAMILIES.get(stored.get("model_type", ""))
+    if family is None:
+        raise UserError(
+            f"model_type {stored.get('model_type')!r} is not supported; "
+            f"these are: {', '.join(FAMILIES)}"
+        )
+    for key, value in {**family.supported, "quantization_config": None}.items():
+        if stored.get(key) not in (None, value):
+            raise UserError(f"{key}={stored[key]!r} is not supported, only {value!r}")
+
+    stored = {"num_experts": stored.get("num_local_experts"), **stored, **_read_rope(stored)}
+    given = {field: stored[key] for field, key in family.keys.items() if stored.get(key) is not None}
+    fields = {**family.defaults, **given, **family.fixed}
+    if "width" in fields and fields.get("heads"):
+        fields.setdefault("kv_heads", fields["heads"])
+        fields.setdefault("head_dim", fields["width"] // fields["heads"])
+        fields.setdefault("mlp_width", 4 * fields["width"])
+    try:
+        return TypeAdapter(ModelConfig).validate_python(fields)
+    except ValidationError as error:
+        raise UserError(describe_invalid(error.errors())) from None
+
+
+def _read_rope(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 writes `rope_parameters`; 4 wrote `rope_theta` and `rope_scaling`."""
+    rope = dict(stored.get("rope_scaling") or stored.get("rope_parameters") or {})
+    theta = rope.pop("rope_theta", stored.get("rope_theta"))
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    if unknown := rope.keys() - {field.name for field in dataclasses.fields(RopeScaling)}:
+        raise UserError(f"the RoPE setting {min(unknown)} is not supported")
+    return {"rope_theta": theta, "rope_scaling": None if rope["rope_type"] == "default" else rope}
+
+
+def write_config(config: ModelConfig) -> dict[str, Any]:
+    family = family_of(config)
+    fields = TypeAdapter(ModelConfig).dump_python(config, exclude_none=True)
+    return {
+        "model_type": family.model_type,
+        "architectures": [family.architecture],
+        **{key: fields[field] for field, key in family.keys.items() if field in fields},
+        **family.supported,
+    }

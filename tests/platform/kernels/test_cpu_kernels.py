@@ -1,0 +1,164 @@
+"""Each CPU kernel against the plain-torch reference, on shapes that fill no vector evenly."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+from tokenmill.kernels.cpu.backend import CpuKernels
+from tokenmill.kernels.interface import BLOCK_TOKENS, Draws, PageMap
+from tokenmill.kernels.reference import ReferenceKernels
+
+CPU, INT8, REFERENCE = CpuKernels(3), CpuKernels(2, int8=True), ReferenceKernels()
+rows, widths = st.integers(1, 20), st.integers(1, 150)
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def agree(operation, *arguments, tolerance=2e-5):
+    ours, expected = (getattr(kernels, operation)(*arguments) for kernels in (CPU, REFERENCE))
+    assert_close(ours, expected, atol=tolerance, rtol=tolerance)
+
+
+@given(rows, widths)
+def test_rowwise_operations(rows, width):
+    a, b = 8 * torch.randn(2, rows, width)
+    agree("add", a, b)
+    agree("swiglu", a, b)
+    agree("gelu", a)
+    agree("embed", torch.randint(9, (rows,)), nn.Embedding(9, width))
+    for norm in (nn.RMSNorm(width + 3, 1e-5), nn.LayerNorm(width + 3)):
+        for parameter in norm.parameters():
+            parameter.normal_()
+        agree("normalize", torch.randn(rows, 2, width + 3) + 1, norm)
+
+
+def test_activations_saturate_cleanly():
+    x = torch.tensor([[-1e4, -100.0, -85.0, 0.0, 85.0, 100.0, 1e4]])
+    agree("swiglu", x, torch.ones_like(x))
+    agree("gelu", x)
+
+
+@given(rows, st.integers(1, 70))
+def test_rotation(rows, pairs):
+    positions, frequencies = torch.randint(100_000, (rows,)), torch.rand(pairs)
+    agree("rotation", positions, frequencies, 1.25)
+    agree("rotate", torch.randn(rows, 3, 2 * pairs), REFERENCE.rotation(positions, frequencies, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@given(st.integers(1, 140), widths, st.lists(widths, min_size=1, max_size=3), st.booleans())
+def test_fused_projections_use_stored_weights_exactly(dtype, rows, inputs, outputs, bias):
+    x, layers = torch.randn(rows, inputs), [nn.Linear(inputs, n, bias, dtype=dtype) for n in outputs]
+    ours = CPU.project(x, *layers)
+    assert_close(ours, [layer.float()(x) for layer in layers], atol=1e-5, rtol=1e-5)
+
+
+@given(rows, widths, widths)
+def test_int8_error_is_that_of_rounding_the_weights(rows, inputs, outputs):
+    x, layer = torch.randn(rows, inputs), nn.Linear(inputs, outputs)
+    (ours,) = INT8.project(x, layer)
+    step = layer.weight.abs().amax(1, keepdim=True) / 127
+    layer.weight.copy_((layer.weight / step).round() * step)
+    assert_close(ours, layer(x), atol=3e-4, rtol=1e-4)
+
+
+def test_int8_sums_cannot_overflow_in_a_wide_layer():
+    layer = nn.Linear(30_000, 2, bias=False)
+    layer.weight.copy_(torch.tensor([[1.0], [-1.0]]))
+    (ours,) = INT8.project(torch.ones(1, 30_000), layer)
+    assert_close(ours, torch.tensor([[30_000.0, -30_000.0]]), atol=0, rtol=2e-3)
+
+
+@pytest.mark.parametrize("kernels", [CPU, INT8])
+def test_a_row_does_not_depend_on_its_batch(kernels):
+    x, layer = torch.randn(19, 200), nn.Linear(200, 70)
+    alone = torch.cat([kernels.project(row[None], layer)[0] for row in x])
+    assert torch.equal(kernels.project(x, layer)[0], alone)
+
+
+@given(rows, st.integers(2, 40), st.integers(1, 2), st.booleans())
+def test_experts(rows, experts, top_k, normalize):
+    x, router = torch.randn(rows, 24), nn.Linear(24, experts, bias=False)
+    agree("route", x, router, top_k, normalize)
+    routing = REFERENCE.route(x, router, top_k, normalize)
+    gate, up = torch.randn(2, experts, 40, 24) / 5
+    agree("mix_experts", x, routing, gate, up, torch.randn(experts, 24, 40) / 5)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 70), st.integers(1, 30)), min_size=1, max_size=4),
+    st.integers(1, 3),
+    st.integers(1, 9),
+    st.sampled_from([8, 40, 64]),
+)
+def test_paged_attention_over_two_steps(chunks, kv_heads, group, head_dim):
+    blocks = -(-100 // BLOCK_TOKENS)
+    tables = torch.randperm(len(chunks) * blocks).view(-1, blocks)
+    caches = [k.kv_pages(tables.numel(), kv_heads, head_dim, torch.ones(1)) for k in (CPU, REFERENCE)]
+    for page in caches[0]:
+        page.fill_(torch.nan)  # what was never written must never count
+    for spans in ([(0, a) for a, _ in chunks], [(a, a + b) for a, b in chunks]):
+        positions = torch.cat([torch.arange(*span) for span in spans])
+        owners = torch.arange(len(spans)).repeat_interleave(torch.tensor([b - a for a, b in spans]))
+        queries = torch.randn(len(positions), kv_heads * group, head_dim)
+        keys, values = torch.randn(2, len(positions), kv_heads, head_dim)
+        ours, expected = (
+            kernels.paged_attention(queries, keys, values, pages, PageMap(positions, owners, tables))
+            for kernels, pages in zip((CPU, REFERENCE), caches, strict=True)
+        )
+        assert_close(ours, expected, atol=1e-5, rtol=1e-5)
+
+
+@given(st.integers(1, 300), st.integers(0, 5))
+def test_sampling_draws_the_same_tokens(vocabulary, padding):
+    def choose(*options):
+        return torch.tensor(options)[torch.randint(len(options), (24,))]
+
+    logits = 3 * torch.randn(24, vocabulary + padding)
+    logits[:, vocabulary:] = 100
+    temperature, top_k = choose(0, 1e-5, 0.7, 1.5), choose(0, 1, 7, 1000)
+    draws = Draws(temperature, top_k, choose(1e-6, 0.5, 0.9, 1.0), torch.rand(24))
+    agree("sample", logits, vocabulary, draws, tolerance=0)
+
+
+def test_a_recording_replays_on_new_inputs_and_reuses_buffers():
+    layer, x = nn.Linear(16, 16), torch.zeros(12, 16)
+    addresses = set()
+
+    def chain(kernels, x):
+        for _ in range(20):
+            x = kernels.add(x, kernels.gelu(kernels.project(x, layer)[0]))
+            addresses.add(x.data_ptr())
+        return x
+
+    run = CPU.capture(lambda x: chain(CPU, x), x)
+    assert len(addresses) <= 4
+    for live in (12, 1, 5):
+        x.normal_()
+        assert_close(run(live), chain(REFERENCE, x[:live]), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize(
+    ("name", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("ivybridge", "+avx,+f16c")]
+)
+def test_narrower_processors(name, features):
+    """AVX2, and the portable form that a processor without it gets."""
+    selection = "projections or int8 or paged_attention or rowwise"
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__, "-k", selection],
+        env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
+        check=True,
+    )
