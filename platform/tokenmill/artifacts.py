@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from tokenmill.errors import UserError, describe_invalid
+from tokenmill.errors import DamagedFile, UserError, describe_invalid
 from tokenmill.storage import Location
 
 MANIFEST = "tokenmill.json"
@@ -39,7 +39,7 @@ class Manifest(BaseModel):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            raise UserError(f"{file} is damaged: {describe_invalid(error.errors())}") from None
+            raise DamagedFile(f"{file} is damaged: {describe_invalid(error.errors())}") from None
 
     @classmethod
     def claim(cls, folder: Location) -> None:

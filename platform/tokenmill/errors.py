@@ -1,4 +1,4 @@
-"""The one error that is the user's to fix."""
+"""The errors that are the user's to fix."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,6 +6,10 @@ from typing import Any
 
 class UserError(Exception):
     """A mistake in the user's input. The message names the cause and the remedy."""
+
+
+class DamagedFile(UserError):
+    """A file that should have been written by a program cannot be parsed."""
 
 
 def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:

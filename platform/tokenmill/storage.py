@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from tokenmill.errors import UserError
+from tokenmill.errors import DamagedFile, UserError
 
 
 @functools.cache
@@ -81,7 +81,7 @@ class Location:
         try:
             return json.loads(self.read())
         except ValueError as error:
-            raise UserError(f"{self} is not valid JSON: {error}") from None
+            raise DamagedFile(f"{self} is not valid JSON: {error}") from None
 
     def map(self) -> pa.Buffer:
         """The contents: memory-mapped when local, downloaded otherwise."""

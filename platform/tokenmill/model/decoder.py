@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from tokenmill.kernels.interface import Kernels, Routing
+from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.model.attention import Attention, LayerAttend
 from tokenmill.model.config import ModelConfig
 from tokenmill.model.mlp import Mlp
@@ -24,6 +26,11 @@ class Decoded(NamedTuple):
 
 def _norm(config: ModelConfig) -> nn.RMSNorm | nn.LayerNorm:
     return (nn.RMSNorm if config.norm == "rms" else nn.LayerNorm)(config.width, config.norm_eps)
+
+
+def _embedding(rows: int, width: int) -> nn.Embedding:
+    # Uninitialised: a random fill on the meta device imports torch's compiler, which takes seconds.
+    return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
 
 
 class Block(nn.Module):
@@ -50,9 +57,9 @@ class Decoder(nn.Module):
     def __init__(self, config: ModelConfig, kernels: Kernels) -> None:
         super().__init__()
         self.config, self.kernels = config, kernels
-        self.embedding = nn.Embedding(config.vocab_size, config.width)
+        self.embedding = _embedding(config.vocab_size, config.width)
         if config.rope_theta is None:
-            self.position_embedding = nn.Embedding(config.context, config.width)
+            self.position_embedding = _embedding(config.context, config.width)
         self.blocks = nn.ModuleList(Block(config, kernels) for _ in range(config.layers))
         self.final_norm = _norm(config)
         if not config.tie_head:
@@ -78,3 +85,9 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.unembed(hidden, self.head_weight)
+
+
+def empty_decoder(config: ModelConfig, kernels: Kernels | None = None) -> Decoder:
+    """Parameters with shapes and no memory."""
+    with torch.device("meta"):
+        return Decoder(config, kernels or ReferenceKernels())

@@ -1,0 +1,74 @@
+"""Finds the model folder that a user means, and reads its small files."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from tokenmill.checkpoint.manifest import CHECKPOINTS, newest_checkpoint
+from tokenmill.errors import UserError
+from tokenmill.model.config import ModelConfig
+from tokenmill.model.families import read_config
+from tokenmill.storage import Location
+from tokenmill.text.tokenizer import FILES as TOKENIZER_FILES
+from tokenmill.text.tokenizer import Tokenizer
+
+_SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def find_model(name: str, weights: bool = True) -> Location:
+    """`name` is a model or tokenizer folder, a run folder or a Hub id."""
+    location = Location.of(name)
+    if location.is_folder():
+        if not (location / CHECKPOINTS).is_folder():
+            return location
+        if newest := newest_checkpoint(location):
+            return newest[0]
+        raise UserError(f"the run in {name} has no complete checkpoint yet")
+    # A mistyped path below an existing folder is not something to ask the Hub for.
+    looks_like_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
+    if location.exists() or not looks_like_id or os.path.isdir(os.path.dirname(name)):
+        raise UserError(f"{name} is not a model folder, a run folder or a Hub id")
+    return _download(name, _SMALL_FILES + (_WEIGHT_FILES if weights else []))
+
+
+def _download(hub_id: str, patterns: list[str]) -> Location:
+    import huggingface_hub
+
+    try:
+        return Location.of(huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"{hub_id} is not a folder, and the Hub did not give it: {reason}") from None
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    location: Location
+    config: ModelConfig
+    tokenizer: Tokenizer
+    stop_tokens: frozenset[int]
+
+    @staticmethod
+    def open(name: str) -> "ModelFolder":
+        location = find_model(name)
+        file = location / "config.json"
+        if not file.exists():
+            raise UserError(f"{name} has no config.json and no checkpoints: it is not a model")
+        settings = file.read_json()
+        try:
+            config = read_config(settings)
+        except UserError as error:
+            raise UserError(f"{file}: {error}") from None
+        if (location / "generation_config.json").exists():
+            settings |= (location / "generation_config.json").read_json()
+        tokenizer, stop = Tokenizer.load(location), settings.get("eos_token_id")
+        if stop is None:
+            stop = tokenizer.eos_id
+        stop_tokens = frozenset(stop if isinstance(stop, list) else [stop])
+        return ModelFolder(location, config, tokenizer, stop_tokens)
+
+    @property
+    def vocabulary(self) -> int:
+        """The ids that stand for text. An embedding is often padded beyond them."""
+        return min(self.tokenizer.vocab_size, self.config.vocab_size)

@@ -1,0 +1,75 @@
+"""Reads users' files into documents."""
+
+import io
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import charset_normalizer
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from tokenmill.errors import UserError, describe_invalid
+from tokenmill.storage import Location
+from tokenmill.text.chat import Message
+
+# Left to choose among all code pages, the library takes Latin-1 books for Central European.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_NOT_TEXT = {
+    *(".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx"),
+    *(".gz", ".zst", ".bz2", ".xz", ".zip", ".tar", ".pdf", ".docx", ".epub"),
+}
+
+
+@dataclass(frozen=True)
+class Document:
+    origin: str  # the file, and the line if it holds several
+    content: str | list[Message]
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(message.content for message in self.content)
+
+
+class _Row(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    text: str | None = None
+    messages: list[Message] | None = None
+
+
+def read_text(file: Location) -> str:
+    """Without a byte-order mark, and with \\n for every line end."""
+    match = charset_normalizer.from_bytes(
+        file.read(), cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in str(match):
+        raise UserError(f"{file} is not UTF-8, UTF-16 or Windows-1252 text: save it as UTF-8")
+    return str(match).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_documents(file: Location) -> Iterator[Document]:
+    """A JSON Lines file holds a document on each line. Any other text file is one document."""
+    suffix = os.path.splitext(file.name)[1].lower()
+    if suffix in _NOT_TEXT:
+        raise UserError(f"{file}: {suffix} files cannot be read: convert it to .txt or .jsonl")
+    if suffix not in (".jsonl", ".ndjson"):
+        yield Document(str(file), read_text(file))
+        return
+    for number, line in enumerate(io.StringIO(read_text(file)), start=1):
+        if line.strip():
+            yield _parse_row(line, f"{file}, line {number}")
+
+
+def _parse_row(line: str, origin: str) -> Document:
+    try:
+        row = _Row.model_validate_json(line)
+    except ValidationError as error:
+        raise UserError(f"{origin}: {describe_invalid(error.errors())}") from None
+    if row.messages is not None and row.text is None:
+        return Document(origin, row.messages)
+    if row.text is not None and row.messages is None:
+        return Document(origin, row.text)
+    fields = ", ".join(sorted(row.model_fields_set)) or "no fields"
+    raise UserError(f"{origin}: a row needs either `text` or `messages`; this one has {fields}")

@@ -1,0 +1,156 @@
+"""The one chat renderer, for training and serving. It knows who wrote each character."""
+
+import datetime
+import json
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, NoReturn
+
+import jinja2
+import numpy as np
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokenmill.errors import UserError
+from tokenmill.text.tokenizer import Tokenizer
+
+Role = Literal["system", "user", "assistant", "tool"]
+# `user` stands for all text that comes from outside: system, user and tool messages.
+Author = Literal["template", "user", "assistant"]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str
+
+
+class Segment(NamedTuple):
+    author: Author
+    text: str
+
+
+class EncodedChat(NamedTuple):
+    ids: list[int]
+    loss_mask: list[bool]  # the assistant's tokens, and the one that ends each of its turns
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)
+
+
+def _environment() -> jinja2.Environment:
+    """What templates written for transformers expect."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    return environment
+
+
+class ChatRenderer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.chat_template is None:
+            raise UserError("this model has no chat template: give it a plain prompt instead")
+        self._tokenizer = tokenizer
+        # `generation` blocks mark the assistant's text, which we find ourselves.
+        source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", tokenizer.chat_template)
+        try:
+            self._template = _environment().from_string(source)
+        except jinja2.TemplateError as error:
+            raise UserError(f"the model's chat template is not valid: {error}") from None
+        specials = sorted(tokenizer.special_tokens.values(), key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
+
+    def render(self, messages: Sequence[Message], prompt_reply: bool) -> list[Segment]:
+        """Renders twice, once with marks around the contents, and reads the marks back."""
+        text = self._apply(messages, prompt_reply)
+        mark = f"\ufdd0{secrets.token_hex(8)}"
+        # A template that inspects contents may react to marks; special tokens still get theirs.
+        for specials_only in (False, True):
+            marked = [self._marked(message, mark, specials_only) for message in messages]
+            segments = list(_segments(self._apply(marked, prompt_reply), mark))
+            if "".join(segment.text for segment in segments) == text:
+                return segments
+        raise UserError("the chat template alters special tokens in a message: remove them")
+
+    def encode(self, messages: Sequence[Message], prompt_reply: bool) -> EncodedChat:
+        """The ids of the rendered text, except that special-token strings in messages stay text."""
+        segments = self.render(messages, prompt_reply)
+        text = "".join(segment.text for segment in segments)
+        lengths = [len(segment.text) for segment in segments]
+        in_message, by_assistant = (
+            np.repeat([segment.author in authors for segment in segments], lengths)
+            for authors in (("user", "assistant"), ("assistant",))
+        )
+        ids, loss_mask, turn_open = [], [], False
+        for token, start, end in self._tokens(text, in_message):
+            spoken = bool(by_assistant[start:end].any())
+            ends_turn = turn_open and token in self._tokenizer.special_tokens
+            ids.append(token)
+            loss_mask.append(spoken or ends_turn)
+            turn_open = spoken or (turn_open and text[start:end].isspace())
+        return EncodedChat(ids, loss_mask)
+
+    def _tokens(self, text: str, in_message: np.ndarray) -> list[tuple[int, int, int]]:
+        """(id, start, end). Between the template's special tokens, nothing else is special."""
+        tokenizer = self._tokenizer
+        encoding = tokenizer.backend.encode_batch([text], add_special_tokens=False)[0]
+        tokens: list[tuple[int, int, int]] = []
+        stretch: list[tuple[int, int, int]] = []
+
+        def close_stretch(until: int) -> None:
+            if any(token in tokenizer.special_tokens for token, _, _ in stretch):
+                base = tokens[-1][2] if tokens else 0
+                literal = tokenizer.encode_literal(text[base:until])
+                pairs = zip(literal.ids, literal.offsets, strict=True)
+                stretch[:] = [(token, base + start, base + end) for token, (start, end) in pairs]
+            tokens.extend(stretch)
+            stretch.clear()
+
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in tokenizer.special_tokens and not in_message[start:end].any():
+                close_stretch(start)
+                tokens.append((token, start, end))
+            else:
+                stretch.append((token, start, end))
+        close_stretch(len(text))
+        return tokens
+
+    def _marked(self, message: Message, mark: str, specials_only: bool) -> Message:
+        """Special tokens are marked apart, so they keep their marks if a template cuts the rest."""
+        opener = mark + ("a" if message.role == "assistant" else "u")
+        pieces = self._special.split(message.content)
+        for index, piece in enumerate(pieces):
+            # Outer spaces stay outside the marks, where a template can still trim them.
+            if (index % 2 or not specials_only) and (core := piece.strip()):
+                pieces[index] = piece.replace(core, f"{opener}{core}{mark}e", 1)
+        return Message(message.role, "".join(pieces))
+
+    def _apply(self, messages: Sequence[Message], prompt_reply: bool) -> str:
+        variables: dict[str, Any] = {
+            "messages": [vars(message) for message in messages],
+            "add_generation_prompt": prompt_reply,
+            "tools": None,
+            "documents": None,
+        }
+        try:
+            return self._template.render(**self._tokenizer.named_tokens, **variables)
+        except jinja2.TemplateError as error:
+            raise UserError(f"the chat template refused these messages: {error}") from None
+
+
+def _segments(marked: str, mark: str) -> Iterator[Segment]:
+    """Text between an opening mark and the very next closing one is a message's."""
+    first, *pieces = marked.split(mark)
+    yield Segment("template", first)
+    for piece, following in zip(pieces, [*pieces[1:], ""], strict=False):
+        author: Author = "template"
+        if following.startswith("e") and not piece.startswith("e"):
+            author = "assistant" if piece.startswith("a") else "user"
+        yield Segment(author, piece[1:])

@@ -1,0 +1,61 @@
+"""Turns generated tokens into text as they come."""
+
+from collections.abc import Sequence
+
+from tokenmill.text.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 4
+
+
+class TextStream:
+    """Holds back half-finished characters, and text that may yet become a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
+        self._tokenizer, self._stop = tokenizer, stop
+        # Some tokenizers decode a token differently at the start of a text, so each is decoded
+        # after the ones before it.
+        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        if tokenizer.decode(self._context).endswith("\ufffd"):
+            self._context = []
+        self._undecoded: list[int] = []
+        self._held = ""
+        self.tokens = 0
+        self.stopped = False
+
+    def add(self, tokens: Sequence[int], last: bool) -> str:
+        """The text that is now certain. Tokens after a stop string are not counted."""
+        for token in tokens:
+            if self.stopped:
+                break
+            self.tokens += 1
+            self._undecoded.append(token)
+            self._decode(force=False)
+        if last and not self.stopped:
+            self._decode(force=True)
+        keep = 0 if last or self.stopped else self._possible_stop()
+        text, self._held = self._held[: len(self._held) - keep], self._held[len(self._held) - keep :]
+        return text
+
+    def _decode(self, force: bool) -> None:
+        decode = self._tokenizer.decode
+        text = decode(self._context + self._undecoded)[len(decode(self._context)) :]
+        if text.endswith("\ufffd") and not force:
+            return
+        if text:
+            self._context = self._undecoded
+        self._undecoded = []
+        self._held += text
+        if found := [self._held.index(stop) for stop in self._stop if stop in self._held]:
+            self._held, self.stopped = self._held[: min(found)], True
+
+    def _possible_stop(self) -> int:
+        """The length of the longest ending of the held text that begins a stop string."""
+        return max(
+            (
+                length
+                for stop in self._stop
+                for length in range(1, min(len(stop), len(self._held) + 1))
+                if self._held.endswith(stop[:length])
+            ),
+            default=0,
+        )

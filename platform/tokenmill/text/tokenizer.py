@@ -1,0 +1,142 @@
+"""A Hugging Face tokenizer folder: ours, or a model's."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from tokenmill.errors import UserError
+from tokenmill.storage import Location
+
+FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_PASSAGE_CHARS = 32_768
+_WORD_END = re.compile(r"(?<=\S)\s")
+
+
+class Tokenizer:
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.files = dict(files)
+        self._settings: dict[str, Any] = json.loads(files.get("tokenizer_config.json", b"{}"))
+        self.backend = self._parse()
+        self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
+        added = self.backend.get_added_tokens_decoder()
+        self.special_tokens: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
+
+    @staticmethod
+    def load(folder: Location) -> "Tokenizer":
+        files = {name: (folder / name).read() for name in FILES if (folder / name).exists()}
+        if FILES[0] not in files:
+            raise UserError(f"{folder} has no tokenizer.json: name a model or tokenizer folder")
+        try:
+            return Tokenizer(files)
+        except ValueError as error:
+            raise UserError(f"the tokenizer in {folder} is damaged: {error}") from None
+
+    def save(self, folder: Location) -> None:
+        for name in FILES:
+            if name in self.files:
+                (folder / name).write(self.files[name])
+            else:
+                (folder / name).delete()
+
+    def _parse(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_buffer(self.files["tokenizer.json"])
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+    @functools.cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        backend = self._parse()
+        backend.encode_special_tokens = True
+        return backend
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.files["tokenizer.json"]).hexdigest()[:32]
+
+    @property
+    def chat_template(self) -> str | None:
+        if "chat_template.jinja" in self.files:
+            return self.files["chat_template.jinja"].decode()
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):
+            return {entry["name"]: entry["template"] for entry in template}.get("default")
+        return template
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and the like."""
+        return {
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in self._settings.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+
+    @functools.cached_property
+    def eos_id(self) -> int:
+        # GPT-2's folder names no tokens.
+        eos_id = self.backend.token_to_id(self.named_tokens.get("eos_token", "<|endoftext|>"))
+        if eos_id is None:
+            raise UserError("the tokenizer has no end token: set eos_token in tokenizer_config.json")
+        return eos_id
+
+    @functools.cached_property
+    def bos_ids(self) -> list[int]:
+        """What the tokenizer puts before a text. Often nothing."""
+        probe = self.backend.encode("a")
+        return probe.ids[: probe.special_tokens_mask.index(0)]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A raw prompt, in which special tokens count. An empty one starts a new document."""
+        # The batch call releases the GIL.
+        ids = self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        if ids[: len(self.bos_ids)] != self.bos_ids:
+            ids = self.bos_ids + ids
+        return ids or [self.eos_id]
+
+    def encode_literal(self, text: str) -> tokenizers.Encoding:
+        """Special-token strings stay text."""
+        return self._literal.encode(text, add_special_tokens=False)
+
+    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each text from start token to end token. Special-token strings stay text."""
+        cut = [list(self._passages(text)) for text in texts]
+        passages = [passage for document in cut for passage in document]
+        # In groups, because an encoding takes about a hundred bytes a token.
+        encoded = (
+            np.array(encoding.ids, np.uint32)
+            for start in range(0, len(passages), 1024)
+            for encoding in self._literal.encode_batch_fast(
+                passages[start : start + 1024], add_special_tokens=False
+            )
+        )
+        first, last = np.array(self.bos_ids, np.uint32), np.array([self.eos_id], np.uint32)
+        return [np.concatenate([first, *(next(encoded) for _ in each), last]) for each in cut]
+
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=not keep_special)
+
+    def _passages(self, text: str) -> Iterator[str]:
+        """Cuts a long text, so that it encodes in parallel, only where that changes no token."""
+        start = 0
+        for end in word_ends(text):
+            before, after = text[end - 256 : end], text[end : end + 256]
+            apart = self.encode_literal(before).ids + self.encode_literal(after).ids
+            if apart == self.encode_literal(before + after).ids:
+                yield text[start:end]
+                start = end
+        yield text[start:]
+
+
+def word_ends(text: str) -> Iterator[int]:
+    """Places to cut a long text, about a passage apart."""
+    at = 0
+    while match := _WORD_END.search(text, at + _PASSAGE_CHARS):
+        at = match.start()
+        yield at
