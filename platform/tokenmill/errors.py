@@ -1,4 +1,4 @@
-"""The errors that are the user's to fix."""
+"""Errors that reach the user as a message, without a traceback."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +10,10 @@ class UserError(Exception):
 
 class DamagedFile(UserError):
     """A file that should have been written by a program cannot be parsed."""
+
+
+class JobFailed(Exception):
+    """Work in another process failed. The message carries that process's own report."""
 
 
 def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:

@@ -52,6 +52,10 @@ class Location:
         return os.path.basename(self.path)
 
     @property
+    def parent(self) -> "Location":
+        return Location(self.scheme, os.path.dirname(self.path))
+
+    @property
     def filesystem(self) -> fs.FileSystem:
         if self.is_local:
             return fs.LocalFileSystem()
@@ -105,7 +109,7 @@ class Location:
 
     def staging_path(self) -> Path:
         """A local path to write to first. `publish` then makes it appear here, whole."""
-        folder = Path(os.path.dirname(self.path) if self.is_local else tempfile.gettempdir())
+        folder = Path(self.parent.path if self.is_local else tempfile.gettempdir())
         folder.mkdir(parents=True, exist_ok=True)
         return folder / f".{self.name}.{uuid.uuid4().hex}.partial"
 

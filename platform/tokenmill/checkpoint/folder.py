@@ -39,7 +39,9 @@ def _download(hub_id: str, patterns: list[str]) -> Location:
         return Location.of(huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns))
     except (OSError, ValueError) as error:
         reason = str(error).splitlines()[0]
-        raise UserError(f"{hub_id} is not a folder, and the Hub did not give it: {reason}") from None
+        raise UserError(
+            f"{hub_id} is not a folder, and the Hub did not give it: {reason}"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,9 @@ class ModelFolder:
     stop_tokens: frozenset[int]
 
     @staticmethod
-    def open(name: str) -> "ModelFolder":
-        location = find_model(name)
+    def open(name: str, weights: bool = True) -> "ModelFolder":
+        """Without `weights`, a Hub model's are not downloaded."""
+        location = find_model(name, weights)
         file = location / "config.json"
         if not file.exists():
             raise UserError(f"{name} has no config.json and no checkpoints: it is not a model")

@@ -1,5 +1,6 @@
 """Reads weights, from safetensors only: a pickle can run code."""
 
+import collections
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -72,6 +73,12 @@ def read_parameters(model: ModelFolder) -> Iterator[tuple[str, Tensor]]:
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise UserError(f"{model.location}: {tensor.dtype} weights are not supported")
         yield name, tensor
+
+
+def check_weights(model: ModelFolder) -> None:
+    """Raises what loading would, so that it need not be dug out of a failed worker."""
+    if model.location.is_local:  # mapping is free; downloading twice is not
+        collections.deque(read_parameters(model), maxlen=0)
 
 
 def load_decoder(model: ModelFolder, kernels: Kernels) -> Decoder:

@@ -11,7 +11,8 @@ from tokenmill.storage import Location
 log = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
-TRAINING_STATE = "training"
+TRAINING_STATE = "training"  # holds PARAMETER/master, and PARAMETER/KIND for optimizer state
+MASTER = "master"
 
 
 class CheckpointManifest(Manifest):
@@ -21,7 +22,7 @@ class CheckpointManifest(Manifest):
     step: int
     data: str  # the shards' fingerprint
     config: dict[str, Any]  # resolved
-    state: dict[str, int]  # the objective's and the optimizer's counters
+    state: dict[str, int | float]  # the objective's and the optimizer's counters
     files: dict[str, int]  # sizes
 
     def damaged(self, folder: Location) -> list[str]:

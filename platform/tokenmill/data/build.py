@@ -10,7 +10,14 @@ import numpy as np
 from tokenmill.artifacts import fingerprint
 from tokenmill.data.holdout import hold_out
 from tokenmill.data.readers import Document, read_documents
-from tokenmill.data.shards import SHARD_NAME, TOKENIZER_FOLDER, DataManifest, ShardEntry, TokenRow, write_shard
+from tokenmill.data.shards import (
+    SHARD_NAME,
+    TOKENIZER_FOLDER,
+    DataManifest,
+    ShardEntry,
+    TokenRow,
+    write_shard,
+)
 from tokenmill.data.sources import Source, sources_fingerprint
 from tokenmill.errors import UserError
 from tokenmill.storage import Location
@@ -96,7 +103,9 @@ def build_shards(
         shards=[shard for result in results for shard in result.shards],
     )
     if not manifest.split("train"):
-        raise UserError(f"there is no text to train on in {sources[0].location} and the other inputs")
+        raise UserError(
+            f"there is no text to train on in {sources[0].location} and the other inputs"
+        )
     tokenizer.save(out / TOKENIZER_FOLDER)
     manifest.write(out)
     listed = {shard.file for shard in manifest.shards}

@@ -30,8 +30,13 @@ def decoded_rows(folder: Location, manifest: DataManifest) -> Iterator[list[dict
         shard = Shard.open(folder / entry.file)
         for start, end in itertools.pairwise(shard.offsets):
             end = min(end, start + SHOWN_TOKENS)
-            pairs = zip(shard.loss_mask(start, end).tolist(), shard.ids[start:end].tolist(), strict=True)
+            pairs = zip(
+                shard.loss_mask(start, end).tolist(), shard.ids[start:end].tolist(), strict=True
+            )
             yield [
-                {"text": tokenizer.decode([i for _, i in run], keep_special=True), "learned": learned}
+                {
+                    "text": tokenizer.decode([i for _, i in run], keep_special=True),
+                    "learned": learned,
+                }
                 for learned, run in itertools.groupby(pairs, key=lambda pair: pair[0])
             ]

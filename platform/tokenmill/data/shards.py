@@ -76,7 +76,9 @@ def write_shard(
     if all(row.loss_mask is None for row in rows):
         masks = pa.nulls(len(rows), pa.large_list(pa.bool_()))
     else:
-        flat = [np.ones(len(row.ids), bool) if row.loss_mask is None else row.loss_mask for row in rows]
+        flat = [
+            np.ones(len(row.ids), bool) if row.loss_mask is None else row.loss_mask for row in rows
+        ]
         masks = pa.LargeListArray.from_arrays(offsets, np.concatenate(flat))
     batch = pa.record_batch(
         {"tokens": pa.LargeListArray.from_arrays(offsets, ids), "loss_mask": masks}

@@ -1,5 +1,6 @@
 """Makes a tokenizer folder from users' files."""
 
+import logging
 import random
 from collections.abc import Iterator, Sequence
 
@@ -7,6 +8,8 @@ from tokenmill.data.readers import read_documents
 from tokenmill.data.sources import Source, sources_fingerprint
 from tokenmill.storage import Location
 from tokenmill.text.bpe import TokenizerManifest, train_bpe
+
+log = logging.getLogger(__name__)
 
 SAMPLE_BYTES = 256 << 20
 
@@ -17,6 +20,7 @@ def build_tokenizer(sources: Sequence[Source], vocab_size: int, out: Location) -
     if (built := TokenizerManifest.find(out)) and built.inputs == inputs:
         return built
     TokenizerManifest.claim(out)
+    log.info("Training a tokenizer")
     tokenizer = train_bpe(_sample(sources), vocab_size)
     tokenizer.save(out)
     manifest = TokenizerManifest(inputs=inputs, vocab_size=tokenizer.vocab_size)

@@ -13,7 +13,7 @@ from tokenmill.engine.runner import Runner
 from tokenmill.engine.sampler import Sampler
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.errors import UserError
-from tokenmill.kernels.interface import BLOCK_TOKENS, Kernels
+from tokenmill.kernels.interface import BLOCK_TOKENS
 from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.machine import available_cores, available_memory
 from tokenmill.model.decoder import Decoder
@@ -35,8 +35,13 @@ class Engine:
     @staticmethod
     def load(model: ModelFolder, options: EngineOptions | None = None) -> "Engine":
         options = options or EngineOptions()
-        device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        decoder = load_decoder(model, _kernels_for(device, options)).to(device)
+        if options.uses_gpu(torch.cuda.is_available()):
+            decoder = load_decoder(model, ReferenceKernels()).cuda()
+        else:
+            from tokenmill.kernels.cpu.backend import CpuKernels
+
+            kernels = CpuKernels(options.threads or available_cores(), options.quantize == "int8")
+            decoder = load_decoder(model, kernels)
         return Engine(decoder, options, model.vocabulary, model.stop_tokens)
 
     def request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
@@ -50,7 +55,9 @@ class Engine:
         if not prompt or min(prompt) < 0 or max(prompt) >= self._vocabulary:
             raise UserError(f"a prompt needs token ids from 0 to {self._vocabulary - 1}")
         stop_tokens = frozenset() if params.ignore_eos else self._stop_tokens
-        return Request(list(prompt), params, length if params.max_tokens else self.max_length, stop_tokens)
+        return Request(
+            list(prompt), params, length if params.max_tokens else self.max_length, stop_tokens
+        )
 
     def step(self) -> list[Output]:
         batch = self.scheduler.schedule()
@@ -65,16 +72,6 @@ class Engine:
         while not self.scheduler.idle:
             self.step()
         return [r.tokens[len(prompt) :] for r, prompt in zip(requests, prompts, strict=True)]
-
-
-def _kernels_for(device: torch.device, options: EngineOptions) -> Kernels:
-    if device.type == "cpu":
-        from tokenmill.kernels.cpu.backend import CpuKernels
-
-        return CpuKernels(options.threads or available_cores(), options.quantize == "int8")
-    if options.quantize:
-        raise UserError("int8 runs on the CPU only: drop --quantize, or add --device cpu")
-    return ReferenceKernels()
 
 
 def _affordable_kv_tokens(decoder: Decoder, max_sequences: int) -> int:

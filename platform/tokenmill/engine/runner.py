@@ -33,8 +33,7 @@ class Runner:
             return decoder(tokens.to(device), page_map.positions, attend).hidden
 
         self._decode = kernels.capture(decode, *inputs)
-        dtype = torch.float32 if device.type == "cpu" else weight.dtype
-        self._last_hidden = torch.zeros(max_sequences, config.width, dtype=dtype, device=device)
+        self._last_hidden = torch.zeros(max_sequences, config.width, device=device)
         self._head = kernels.capture(decoder.logits, self._last_hidden)
 
     def forward(self, batch: Sequence[Chunk]) -> Tensor:

@@ -22,7 +22,9 @@ class Sampler:
             return []
         params = [request.params for request in requests]
         draws = Draws(
-            torch.tensor([p.temperature if p.temperature >= _GREEDY_BELOW else 0.0 for p in params]),
+            torch.tensor(
+                [p.temperature if p.temperature >= _GREEDY_BELOW else 0.0 for p in params]
+            ),
             torch.tensor([max(p.top_k, 0) for p in params]),
             torch.tensor([p.top_p for p in params]),
             torch.tensor([min(request.random.random(), _LARGEST_UNIFORM) for request in requests]),

@@ -27,7 +27,7 @@ class ReferenceKernels:
         return [layer(x) for layer in layers]
 
     def unembed(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return F.linear(hidden, weight)
+        return F.linear(hidden.to(weight.dtype), weight)
 
     def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
         angles = positions[:, None] * frequencies
@@ -56,12 +56,20 @@ class ReferenceKernels:
     ) -> Tensor:
         tokens, top_k = routing.choices.shape
         choices, order = routing.choices.flatten().sort(stable=True)
-        experts = torch.arange(len(gate), device=x.device)
-        ends = torch.searchsorted(choices, experts, right=True, out_int32=True)
         grouped = x.index_select(0, order // top_k)
-        inner = self.swiglu(*(_grouped_linear(grouped, weights, ends) for weights in (gate, up)))
-        outputs = _grouped_linear(inner, down, ends).index_select(0, order.argsort())
+        outputs = self.run_experts(grouped, choices, gate, up, down).index_select(
+            0, order.argsort()
+        )
         return (outputs.view(tokens, top_k, -1) * routing.weights[..., None]).sum(1)
+
+    def run_experts(
+        self, rows: Tensor, choices: Tensor, gate: Tensor, up: Tensor, down: Tensor
+    ) -> Tensor:
+        """Each row through the expert it chose. `choices` is sorted."""
+        experts = torch.arange(len(gate), device=rows.device)
+        ends = torch.searchsorted(choices, experts, right=True, out_int32=True)
+        inner = self.swiglu(_grouped_linear(rows, gate, ends), _grouped_linear(rows, up, ends))
+        return _grouped_linear(inner, down, ends)
 
     def kv_pages(self, blocks: int, kv_heads: int, head_dim: int, like: Tensor) -> KvPages:
         return KvPages(*like.new_empty(2, blocks, BLOCK_TOKENS, kv_heads, head_dim))

@@ -173,7 +173,9 @@ def read_config(stored: Mapping[str, Any]) -> ModelConfig:
             raise UserError(f"{key}={stored[key]!r} is not supported, only {value!r}")
 
     stored = {"num_experts": stored.get("num_local_experts"), **stored, **_read_rope(stored)}
-    given = {field: stored[key] for field, key in family.keys.items() if stored.get(key) is not None}
+    given = {
+        field: stored[key] for field, key in family.keys.items() if stored.get(key) is not None
+    }
     fields = {**family.defaults, **given, **family.fixed}
     if "width" in fields and fields.get("heads"):
         fields.setdefault("kv_heads", fields["heads"])

@@ -39,3 +39,15 @@ def balance_loss(routing: Routing, present: Tensor) -> Tensor:
         for per_token in (chosen, probabilities)
     )
     return experts * (load * importance).sum(-1)
+
+
+def router_z_loss(routing: Routing, present: Tensor) -> Tensor:
+    """Summed over tokens. It keeps the router's logits small, where bf16 is precise."""
+    return (routing.logits.float().logsumexp(-1).square() * present.flatten()).sum()
+
+
+def expert_tokens(routing: Routing, present: Tensor) -> Tensor:
+    """How many tokens each expert received."""
+    counts = torch.zeros(routing.logits.shape[1], device=present.device)
+    taken = present.view(-1, 1).expand_as(routing.choices).float()
+    return counts.index_add_(0, routing.choices.flatten(), taken.flatten())

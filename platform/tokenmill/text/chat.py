@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import jinja2
 import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import ConfigDict
 
 from tokenmill.errors import UserError
 from tokenmill.text.tokenizer import Tokenizer
@@ -22,6 +23,9 @@ Author = Literal["template", "user", "assistant"]
 
 @dataclass(frozen=True)
 class Message:
+    # Read from a file, a field that we would not render, such as a tool call, is an error.
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
     role: Role
     content: str
 
@@ -59,7 +63,9 @@ class ChatRenderer:
             raise UserError("this model has no chat template: give it a plain prompt instead")
         self._tokenizer = tokenizer
         # `generation` blocks mark the assistant's text, which we find ourselves.
-        source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", tokenizer.chat_template)
+        source = re.sub(
+            r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", tokenizer.chat_template
+        )
         try:
             self._template = _environment().from_string(source)
         except jinja2.TemplateError as error:
@@ -88,14 +94,17 @@ class ChatRenderer:
             np.repeat([segment.author in authors for segment in segments], lengths)
             for authors in (("user", "assistant"), ("assistant",))
         )
-        ids, loss_mask, turn_open = [], [], False
-        for token, start, end in self._tokens(text, in_message):
-            spoken = bool(by_assistant[start:end].any())
-            ends_turn = turn_open and token in self._tokenizer.special_tokens
-            ids.append(token)
-            loss_mask.append(spoken or ends_turn)
-            turn_open = spoken or (turn_open and text[start:end].isspace())
-        return EncodedChat(ids, loss_mask)
+        tokens = self._tokens(text, in_message)
+        loss_mask = [bool(by_assistant[start:end].any()) for _, start, end in tokens]
+        spoken_until = None  # while only spaces have followed the assistant's text
+        for index, (token, start, end) in enumerate(tokens):
+            if loss_mask[index]:
+                spoken_until = index + 1
+            elif spoken_until is not None and not text[start:end].isspace():
+                if token in self._tokenizer.special_tokens:
+                    loss_mask[spoken_until : index + 1] = [True] * (index + 1 - spoken_until)
+                spoken_until = None
+        return EncodedChat([token for token, _, _ in tokens], loss_mask)
 
     def _tokens(self, text: str, in_message: np.ndarray) -> list[tuple[int, int, int]]:
         """(id, start, end). Between the template's special tokens, nothing else is special."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tokenmill.engine.request import FinishReason
 from tokenmill.text.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 4
@@ -10,7 +11,9 @@ _CONTEXT_TOKENS = 4
 class TextStream:
     """Holds back half-finished characters, and text that may yet become a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()
+    ) -> None:
         self._tokenizer, self._stop = tokenizer, stop
         # Some tokenizers decode a token differently at the start of a text, so each is decoded
         # after the ones before it.
@@ -20,20 +23,23 @@ class TextStream:
         self._undecoded: list[int] = []
         self._held = ""
         self.tokens = 0
-        self.stopped = False
+        self.finish_reason: FinishReason | None = None
 
-    def add(self, tokens: Sequence[int], last: bool) -> str:
+    def add(self, tokens: Sequence[int], finish_reason: FinishReason | None) -> str:
         """The text that is now certain. Tokens after a stop string are not counted."""
-        for token in tokens:
-            if self.stopped:
+        for index, token in enumerate(tokens, start=1):
+            if self.finish_reason:
                 break
             self.tokens += 1
-            self._undecoded.append(token)
-            self._decode(force=False)
-        if last and not self.stopped:
+            # The token that ended the answer counts, but is not part of its text.
+            if not (finish_reason == "stop" and index == len(tokens)):
+                self._undecoded.append(token)
+                self._decode(force=False)
+        if finish_reason and not self.finish_reason:
+            self.finish_reason = finish_reason
             self._decode(force=True)
-        keep = 0 if last or self.stopped else self._possible_stop()
-        text, self._held = self._held[: len(self._held) - keep], self._held[len(self._held) - keep :]
+        certain = len(self._held) - (0 if self.finish_reason else self._possible_stop())
+        text, self._held = self._held[:certain], self._held[certain:]
         return text
 
     def _decode(self, force: bool) -> None:
@@ -46,7 +52,7 @@ class TextStream:
         self._undecoded = []
         self._held += text
         if found := [self._held.index(stop) for stop in self._stop if stop in self._held]:
-            self._held, self.stopped = self._held[: min(found)], True
+            self._held, self.finish_reason = self._held[: min(found)], "stop"
 
     def _possible_stop(self) -> int:
         """The length of the longest ending of the held text that begins a stop string."""

@@ -60,6 +60,10 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return hashlib.sha256(self.files["tokenizer.json"]).hexdigest()[:32]
 
+    def same_ids_as(self, other: "Tokenizer") -> bool:
+        """Also when another library has saved one of them in its own way."""
+        return self.backend.get_vocab() == other.backend.get_vocab()
+
     @property
     def chat_template(self) -> str | None:
         if "chat_template.jinja" in self.files:
@@ -83,7 +87,9 @@ class Tokenizer:
         # GPT-2's folder names no tokens.
         eos_id = self.backend.token_to_id(self.named_tokens.get("eos_token", "<|endoftext|>"))
         if eos_id is None:
-            raise UserError("the tokenizer has no end token: set eos_token in tokenizer_config.json")
+            raise UserError(
+                "the tokenizer has no end token: set eos_token in tokenizer_config.json"
+            )
         return eos_id
 
     @functools.cached_property

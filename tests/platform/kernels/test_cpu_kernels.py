@@ -60,7 +60,10 @@ def test_rotation(rows, pairs):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @given(st.integers(1, 140), widths, st.lists(widths, min_size=1, max_size=3), st.booleans())
 def test_fused_projections_use_stored_weights_exactly(dtype, rows, inputs, outputs, bias):
-    x, layers = torch.randn(rows, inputs), [nn.Linear(inputs, n, bias, dtype=dtype) for n in outputs]
+    x, layers = (
+        torch.randn(rows, inputs),
+        [nn.Linear(inputs, n, bias, dtype=dtype) for n in outputs],
+    )
     ours = CPU.project(x, *layers)
     assert_close(ours, [layer.float()(x) for layer in layers], atol=1e-5, rtol=1e-5)
 
@@ -106,7 +109,9 @@ def test_experts(rows, experts, top_k, normalize):
 def test_paged_attention_over_two_steps(chunks, kv_heads, group, head_dim):
     blocks = -(-100 // BLOCK_TOKENS)
     tables = torch.randperm(len(chunks) * blocks).view(-1, blocks)
-    caches = [k.kv_pages(tables.numel(), kv_heads, head_dim, torch.ones(1)) for k in (CPU, REFERENCE)]
+    caches = [
+        k.kv_pages(tables.numel(), kv_heads, head_dim, torch.ones(1)) for k in (CPU, REFERENCE)
+    ]
     for page in caches[0]:
         page.fill_(torch.nan)  # what was never written must never count
     for spans in ([(0, a) for a, _ in chunks], [(a, a + b) for a, b in chunks]):
@@ -115,7 +120,9 @@ def test_paged_attention_over_two_steps(chunks, kv_heads, group, head_dim):
         queries = torch.randn(len(positions), kv_heads * group, head_dim)
         keys, values = torch.randn(2, len(positions), kv_heads, head_dim)
         ours, expected = (
-            kernels.paged_attention(queries, keys, values, pages, PageMap(positions, owners, tables))
+            kernels.paged_attention(
+                queries, keys, values, pages, PageMap(positions, owners, tables)
+            )
             for kernels, pages in zip((CPU, REFERENCE), caches, strict=True)
         )
         assert_close(ours, expected, atol=1e-5, rtol=1e-5)

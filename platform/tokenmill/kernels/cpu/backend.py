@@ -68,7 +68,10 @@ class CpuKernels:
     def route(self, x: Tensor, router: nn.Linear, top_k: int, normalize: bool) -> Routing:
         # Never quantized: a small error here swaps whole experts.
         (logits,) = self._linear(x, [router.weight[None]], int8=False)
-        choices, weights = self._buffer(len(x), top_k, dtype=torch.int64), self._buffer(len(x), top_k)
+        choices, weights = (
+            self._buffer(len(x), top_k, dtype=torch.int64),
+            self._buffer(len(x), top_k),
+        )
         scratch = self._buffer(*logits.shape)
         self._call(experts.route, choices, weights, scratch, logits, normalize, rows=len(x))
         return Routing(logits, choices, weights)

@@ -34,7 +34,9 @@ class Panels(NamedTuple):
 
 def pack(matrices: Sequence[Tensor], biases: Sequence[Tensor | None], int8: bool) -> Panels:
     """Each matrix is [groups, outputs, inputs], and begins a new panel."""
-    fused = torch.cat([F.pad(matrix, (0, 0, 0, -matrix.shape[1] % LANES)) for matrix in matrices], 1)
+    fused = torch.cat(
+        [F.pad(matrix, (0, 0, 0, -matrix.shape[1] % LANES)) for matrix in matrices], 1
+    )
     groups, outputs, _ = fused.shape
     scales = torch.ones(groups, outputs)
     if int8:

@@ -166,7 +166,10 @@ def _entry_point(kernel: Any, kinds: tuple[tuple[torch.dtype, int], ...]) -> Any
     key = f"{name} {_source_digest()}"
     _specializations[key] = (
         kernel,
-        [types.Array(_DTYPES[dtype], ndim, "C") if ndim else _DTYPES[dtype] for dtype, ndim in kinds],
+        [
+            types.Array(_DTYPES[dtype], ndim, "C") if ndim else _DTYPES[dtype]
+            for dtype, ndim in kinds
+        ],
     )
 
     def entry(words: int, rows: int, piece: int, pieces: int) -> None:
@@ -191,7 +194,9 @@ def _invoke(typing: Any, key: Any, words: Any, share: Any) -> Any:
         for kind in kinds:
             word = next(stream)
             if isinstance(kind, types.Array):
-                word = _array_at(context, builder, kind, word, [next(stream) for _ in range(kind.ndim)])
+                word = _array_at(
+                    context, builder, kind, word, [next(stream) for _ in range(kind.ndim)]
+                )
             elif kind == types.float32:
                 word = builder.bitcast(builder.trunc(word, I32), ir.FloatType())
             values.append(word)

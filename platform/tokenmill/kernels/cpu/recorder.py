@@ -43,7 +43,9 @@ class Recorder:
     ) -> None:
         """By default a call is split by rows, into one piece for each thread."""
         held = [self._without_loan(argument) for argument in arguments]
-        call = Call(kernel, held, rows // self._capacity, pieces or self.team.threads, pieces_per_row)
+        call = Call(
+            kernel, held, rows // self._capacity, pieces or self.team.threads, pieces_per_row
+        )
         if self._calls is None:
             self.team.run(assemble([call]), 1)
         else:

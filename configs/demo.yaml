@@ -1,0 +1,6 @@
+# What `tokenmill demo` runs. It supplies data.inputs.
+extends: tiny
+run:
+  dir: runs/demo
+train:
+  workers: 2

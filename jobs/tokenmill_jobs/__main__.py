@@ -1,0 +1,3 @@
+from tokenmill_jobs.cli import main
+
+main()

@@ -1,0 +1,72 @@
+"""The terminal. Results go to stdout; progress and logs go to stderr."""
+
+import contextlib
+import json
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+# File names and users' text are never markup.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(
+            record.getMessage(), style="yellow" if record.levelno > logging.INFO else None
+        )
+
+
+def show_logs() -> None:
+    for package in ("tokenmill", "tokenmill_jobs"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [_ConsoleHandler()], False
+        logger.setLevel(logging.INFO)
+
+
+def print_result(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result), flush=True)
+        return
+    for key, value in result.items():
+        shown = f"{value:,}" if isinstance(value, int) else value
+        print(f"{key.replace('_', ' ')}: {shown}", flush=True)
+
+
+def print_rows(rows: list[list[dict[str, Any]]]) -> None:
+    """Learned text is green and the rest is dim. Control characters are shown, not obeyed."""
+    out = Console(highlight=False, soft_wrap=True)
+    for stretches in rows:
+        out.rule()
+        for stretch in stretches:
+            text = re.sub(
+                r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda m: ascii(m[0])[1:-1], stretch["text"]
+            )
+            out.print(Text(text, "green" if stretch["learned"] else "dim"), end="")
+        out.print()
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Yields `show(done, note)`. Without a terminal, it prints a line now and then."""
+    columns = [TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()]
+    note_column = TextColumn("{task.description}", markup=False)
+    with Progress(*columns, note_column, console=console, disable=not console.is_terminal) as bar:
+        task, next_line = bar.add_task("starting", total=total, completed=done), 0.0
+
+        def show(done: int, note: str) -> None:
+            nonlocal next_line
+            bar.update(task, completed=done, description=note)
+            if not console.is_terminal and (done == total or time.monotonic() > next_line):
+                console.print(f"{title} {done}/{total} {note}")
+                next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+        yield show

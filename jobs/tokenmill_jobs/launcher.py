@@ -1,0 +1,115 @@
+"""The only way that tokenmill starts Ray: private to this machine, and gone when we are."""
+
+import contextlib
+import functools
+import logging
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import psutil
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this means "listen on loopback"
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "RAY_AUTH_MODE": "token",
+}
+_TUNING = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
+
+def interrupt(signal_number: int, frame: object = None) -> None:
+    raise Interrupted(signal_number)
+
+
+@contextlib.contextmanager
+def on_stop_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> Iterator[None]:
+    # Under nohup, a hang-up stays ignored.
+    numbers = [
+        n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN
+    ]
+    earlier = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in earlier.items():
+            signal.signal(number, previous)
+
+
+def make_ray_private() -> None:
+    """Every Ray node that this process starts from now on keeps to this machine."""
+    if "ray" in sys.modules and any(os.environ.get(k) != v for k, v in _PRIVATE.items()):
+        raise RuntimeError("Ray was imported before the launcher could configure it")
+    os.environ.update(_PRIVATE)
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    from ray._private import node, services
+
+    # Even with the dashboard and usage reports off, this process asks cloud metadata addresses
+    # where it is. Nothing that we use needs it.
+    node.Node.start_api_server = lambda *_, **__: None
+    if sys.platform == "linux":
+        # A signal to our process group must not end Ray before a checkpoint is saved. The kernel
+        # still ends these processes if we die.
+        services.ConsolePopen = functools.partial(subprocess.Popen, start_new_session=True)
+
+
+class Launcher:
+    """Starts Ray on first need. With RAY_ADDRESS set, it joins that cluster instead."""
+
+    def __init__(self) -> None:
+        self._started = False
+        self._strangers: list[psutil.Process] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def start(self) -> None:
+        if self._started:
+            return
+        self._started, self._strangers = True, psutil.Process().children(recursive=True)
+        address = os.environ.get("RAY_ADDRESS") or "local"
+        for name, value in _TUNING.items():
+            os.environ.setdefault(name, value)
+        if address == "local":
+            make_ray_private()
+        import ray
+
+        # ray.init puts in its own SIGTERM handler; leaving this block restores ours.
+        with on_stop_signals(interrupt):
+            ray.init(
+                address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
+            )
+
+    def __exit__(self, *error: object) -> None:
+        if not self._started:
+            return
+        with on_stop_signals(signal.SIG_IGN):
+            ours = [
+                p for p in psutil.Process().children(recursive=True) if p not in self._strangers
+            ]
+            if ray := sys.modules.get("ray"):
+                ray.shutdown()
+            for process in ours:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(ours, timeout=5)

@@ -1,0 +1,43 @@
+"""A recipe: text to a tokenizer, to shards, to a model. Each stage skips what is up to date."""
+
+import logging
+
+from tokenmill.checkpoint.folder import find_model
+from tokenmill.data.inspection import summarize
+from tokenmill.data.sources import find_sources
+from tokenmill.data.vocabulary import build_tokenizer
+from tokenmill.errors import UserError
+from tokenmill.storage import Location
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.training.config import Config
+from tokenmill.training.plan import plan_run
+from tokenmill_jobs.data_job import build_data
+from tokenmill_jobs.launcher import Launcher
+from tokenmill_jobs.train_job import run_training
+
+log = logging.getLogger(__name__)
+
+
+def run_recipe(launcher: Launcher, config: Config) -> Location:
+    """Returns the last checkpoint."""
+    if config.data.inputs:
+        shards = str(_prepare_data(launcher, config))
+        config = config.model_copy(update={"data": config.data.model_copy(update={"path": shards})})
+    elif config.data.path is None:
+        raise UserError("data.inputs: required. Name your text files, or a folder of them")
+    return run_training(launcher, plan_run(config))
+
+
+def _prepare_data(launcher: Launcher, config: Config) -> Location:
+    run = Location.of(config.run.dir)
+    sources = find_sources(config.data.inputs, exclude=run)
+    if given := config.tokenizer.path or config.model.init:
+        folder = find_model(given, weights=False)
+    else:
+        folder = run / "tokenizer"
+        build_tokenizer(sources, config.tokenizer.vocab_size, folder)
+    shards = Location.of(config.data.path or run / "data")
+    fraction = config.data.validation_fraction
+    summary = summarize(build_data(launcher, sources, Tokenizer.load(folder), shards, fraction))
+    log.info("%s tokens from %s documents", f"{summary['tokens']:,}", f"{summary['documents']:,}")
+    return shards

@@ -1,0 +1,82 @@
+"""What runs on each Ray Train worker, and the mailbox through which it talks to the driver."""
+
+import logging
+from typing import Any
+
+import ray
+import ray.train
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tokenmill.errors import UserError
+from tokenmill.training.execution import choose_execution
+from tokenmill.training.plan import Plan
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class _Mailbox:
+    def __init__(self) -> None:
+        self._events: list[dict[str, Any]] = []
+        self._stop = False
+
+    def post(self, event: dict[str, Any]) -> bool:
+        """Returns whether the driver wants the run stopped."""
+        self._events.append(event)
+        return self._stop
+
+    def collect(self, stop: bool) -> list[dict[str, Any]]:
+        events, self._events, self._stop = self._events, [], stop
+        return events
+
+
+def new_mailbox() -> Any:
+    """On the driver's node, so that it outlives any worker's."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
+
+
+class _LogsToDriver(logging.Handler):
+    def __init__(self, mailbox: Any) -> None:
+        super().__init__(logging.WARNING)
+        self._mailbox = mailbox
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._mailbox.post.remote({"warning": record.getMessage()})
+
+
+class _Supervisor:
+    def __init__(self, mailbox: Any, rank: int) -> None:
+        self._mailbox, self._rank = mailbox, rank
+        self._reply: Any = None
+        self._unwatched_seconds = 0.0
+        self._preempted = False
+
+    def __call__(self, row: dict[str, Any]) -> Any:
+        stop = False
+        if self._rank == 0:
+            # The answer to the last post, which has had a whole step to come.
+            stop = self._reply is not None and ray.get(self._reply)
+            self._reply = self._mailbox.post.remote({"row": row})
+        # A barrier, so every rank must ask at the same steps. `step_s` is the same on all.
+        self._unwatched_seconds += row["step_s"]
+        notice = False
+        if self._unwatched_seconds >= _SECONDS_BETWEEN_LOOKS and not self._preempted:
+            self._unwatched_seconds = 0
+            notice = self._preempted = ray.train.get_preemption_info() is not None
+        return "stop" if stop else "save" if notice else None
+
+
+def run_worker(job: dict[str, Any]) -> None:
+    from tokenmill.training.loop import train
+
+    plan: Plan = job["plan"]
+    mailbox, context = job["mailbox"], ray.train.get_context()
+    rank = context.get_world_rank()
+    if rank == 0:
+        logging.getLogger("tokenmill").addHandler(_LogsToDriver(mailbox))
+    execution = choose_execution(plan, job["gpu"], context.get_world_size())
+    try:
+        train(plan, execution, _Supervisor(mailbox, rank))
+    except UserError as error:
+        ray.get(mailbox.post.remote({"error": str(error)}))
+        raise

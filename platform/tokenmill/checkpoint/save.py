@@ -1,0 +1,156 @@
+"""Saves a Hugging Face model folder, with the state that resumes the run in a subfolder."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tokenmill.artifacts import MANIFEST
+from tokenmill.checkpoint.manifest import (
+    MASTER,
+    TRAINING_STATE,
+    CheckpointManifest,
+    checkpoint_folder,
+    checkpoint_folders,
+    file_sizes,
+)
+from tokenmill.checkpoint.tensor_files import TensorFiles
+from tokenmill.errors import UserError
+from tokenmill.model.families import write_config
+from tokenmill.model.weight_names import export_parameters
+from tokenmill.storage import Location
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.training.execution import Execution
+from tokenmill.training.plan import Plan
+from tokenmill.training.ranks import Ranks
+
+
+class Checkpointer:
+    """Tensors are gathered and staged on the training thread. Only publishing runs behind it."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        execution: Execution,
+        ranks: Ranks,
+        tokenizer: Tokenizer,
+        upload_metrics: Callable[[], None],
+    ) -> None:
+        self._plan, self._ranks, self._tokenizer = plan, ranks, tokenizer
+        self._dtype = torch.bfloat16 if execution.bf16 else torch.float32
+        self._upload_metrics = upload_metrics
+        self._group = dist.new_group(backend="gloo")  # for the publishing threads alone
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._pending: Future[None] = self._thread.submit(lambda: None)
+
+    @property
+    def failed(self) -> bool:
+        return self._pending.done() and self._pending.exception() is not None
+
+    def wait(self) -> None:
+        """If the last save failed on any rank, this raises on all."""
+        self._pending.result()
+
+    def save(
+        self, step: int, state: Iterable[tuple[str, str, Tensor]], counters: dict[str, int | float]
+    ) -> None:
+        self.wait()
+        folder = checkpoint_folder(self._plan.folder, step)
+        self._together(folder, on_first=folder.delete)  # what an interrupted attempt left
+        turns = (index % self._ranks.world == self._ranks.rank for index in itertools.count())
+        weights = TensorFiles(folder, "model", turns)
+        training = TensorFiles(folder / TRAINING_STATE, "state", turns)
+
+        def masters() -> Iterator[tuple[str, Tensor]]:
+            for name, kind, tensor in state:
+                training.add(f"{name}/{kind}", tensor)
+                if kind == MASTER:
+                    yield name, tensor.to(self._dtype)
+
+        for name, tensor in export_parameters(self._plan.model, masters()):
+            weights.add(name, tensor)
+        indexes = weights.finish() | training.finish()
+        staged, error = weights.staged | training.staged, weights.error or training.error
+
+        def publish() -> None:
+            try:
+                self._together(folder, lambda: _publish(staged, error))
+                self._together(folder, on_first=lambda: self._complete(step, indexes, counters))
+            finally:
+                for path in staged.values():
+                    path.unlink(missing_ok=True)
+            self._together(folder, on_first=lambda: self._prune(step))
+
+        self._pending = self._thread.submit(publish)
+
+    def _together(
+        self,
+        folder: Location,
+        on_all: Callable[[], None] = lambda: None,
+        on_first: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Returns once every rank has done its part, and raises on all if one could not."""
+        failure = None
+        try:
+            on_all()
+            if self._ranks.rank == 0:
+                on_first()
+        except OSError as error:
+            failure = str(error)
+        if failure := next(filter(None, self._ranks.gather(failure, self._group)), None):
+            raise UserError(
+                f"could not save {folder}: {failure}. Earlier checkpoints are whole: "
+                "once there is room to write, the same command resumes"
+            )
+
+    def _complete(
+        self, step: int, indexes: dict[Location, object], counters: dict[str, int | float]
+    ) -> None:
+        plan, folder = self._plan, checkpoint_folder(self._plan.folder, step)
+        special_ids = {
+            "bos_token_id": next(iter(self._tokenizer.bos_ids), self._tokenizer.eos_id),
+            "eos_token_id": plan.stop_tokens,
+            "pad_token_id": self._tokenizer.eos_id,
+        }
+        dtype = str(self._dtype).removeprefix("torch.")
+        for file, index in indexes.items():
+            file.write_json(index)
+        config = write_config(plan.model) | special_ids | {"dtype": dtype, "pad_token_id": None}
+        (folder / "config.json").write_json(config)
+        (folder / "generation_config.json").write_json(special_ids)
+        self._tokenizer.save(folder)
+        self._upload_metrics()
+        CheckpointManifest(
+            step=step,
+            data=plan.shards.fingerprint,
+            config=plan.resolved_config(),
+            state=counters,
+            files=file_sizes(folder),
+        ).write(folder)
+
+    def _prune(self, step: int) -> None:
+        """Keeps the newest few and the milestones. Unfinished older ones go too."""
+        train, newest = self._plan.train, checkpoint_folder(self._plan.folder, step)
+        room = train.keep_checkpoints
+        for folder in checkpoint_folders(self._plan.folder):
+            if folder > newest:
+                continue
+            finished = (folder / MANIFEST).exists()
+            number = int(folder.name.removeprefix("step-"))
+            room -= finished
+            if not (
+                finished and (room >= 0 or (train.keep_every and number % train.keep_every == 0))
+            ):
+                (folder / MANIFEST).delete()  # first, so a half-deleted one never looks whole
+                folder.delete()
+
+
+def _publish(staged: dict[Location, Path], staging_error: str | None) -> None:
+    if staging_error:
+        raise OSError(staging_error)
+    for file, path in staged.items():
+        file.publish(path)

@@ -1,0 +1,33 @@
+"""Sends each step's metrics everywhere they go."""
+
+from typing import Any, Self
+
+from tokenmill.tracking.metrics import MetricsFile
+from tokenmill.tracking.wandb_run import WandbRun
+from tokenmill.training.plan import Plan
+
+
+class Tracker:
+    """Only the `active` one, on the first rank, does anything."""
+
+    def __init__(self, plan: Plan, resumed_step: int, active: bool) -> None:
+        self._file = MetricsFile(plan.folder, resumed_step) if active else None
+        self._wandb = WandbRun(plan) if active and plan.run.wandb != "disabled" else None
+
+    def log(self, row: dict[str, Any]) -> None:
+        if self._file:
+            self._file.append(row)
+        if self._wandb:
+            self._wandb.log(row)
+
+    def upload(self) -> None:
+        if self._file:
+            self._file.upload()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._wandb:
+            self._wandb.finish()
+        self.upload()

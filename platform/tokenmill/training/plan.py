@@ -1,0 +1,140 @@
+"""Resolves a config against its data and its run folder. Mistakes surface here, before Ray starts."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.checkpoint.manifest import CheckpointManifest, newest_checkpoint
+from tokenmill.data.shards import TOKENIZER_FOLDER, DataManifest
+from tokenmill.errors import UserError
+from tokenmill.model.config import ModelConfig
+from tokenmill.model.families import family_of
+from tokenmill.storage import Location
+from tokenmill.text.bpe import TURN_END
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.training.config import Config, ModelSection, RunSection, TrainSection
+from tokenmill.training.sizing import derive_shape, derive_training
+
+log = logging.getLogger(__name__)
+
+# Saved state would mean something else if one of these changed.
+_FIXED_FOR_A_RUN = {"objective", "seed", "sequence_length", "optimizer"}
+# These shape the result, so a finished run does not stand for other values of them.
+_SHAPE_THE_RESULT = {
+    *("steps", "batch_size", "learning_rate", "embedding_rate", "head_rate", "weight_decay"),
+    *("clip_norm", "schedule", "warmup_steps", "decay_share", "final_rate_share"),
+    *("balance_loss", "router_z_loss"),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: RunSection
+    folder: Location
+    data: Location
+    shards: DataManifest
+    model: ModelConfig
+    init: Location | None
+    stop_tokens: list[int]
+    train: TrainSection
+
+    def resolved_config(self) -> dict[str, Any]:
+        return {
+            "data": {"path": str(self.data)},
+            "model": {"init": self.init and str(self.init), **dataclasses.asdict(self.model)},
+            "train": self.train.model_dump(mode="json"),
+        }
+
+    def resume_point(self) -> tuple[Location, CheckpointManifest] | None:
+        return newest_checkpoint(self.folder)
+
+
+def plan_run(config: Config) -> Plan:
+    if config.data.path is None:
+        raise UserError("data.path: required. Name a folder that `tokenmill data build` wrote")
+    data = Location.of(config.data.path)
+    shards, tokenizer = DataManifest.read(data), Tokenizer.load(data / TOKENIZER_FOLDER)
+    length, init = config.train.sequence_length, None
+    if config.model.init is None:
+        # Padded: matrix kernels are faster on such sizes.
+        vocab_size = tokenizer.vocab_size + -tokenizer.vocab_size % 64
+        model = derive_shape(config.model, vocab_size, length)
+        turn_ends = [i for i, token in tokenizer.special_tokens.items() if token == TURN_END]
+        stop_tokens = sorted({tokenizer.eos_id, *turn_ends})
+    else:
+        source = ModelFolder.open(config.model.init)
+        if not source.tokenizer.same_ids_as(tokenizer):
+            raise UserError(
+                f"the shards in {data} were made with another tokenizer than model.init has: "
+                f"build them again with --tokenizer {config.model.init}"
+            )
+        model = _continued_shape(config.model, source.config, length)
+        init, stop_tokens = source.location, sorted(source.stop_tokens)
+    family_of(model)
+    train = derive_training(config.train, model, pretrained=init is not None)
+    _check_expert_parallel(train, model)
+    folder = Location.of(config.run.dir)
+    if folder.exists() and not folder.is_folder():
+        raise UserError(f"run.dir: {folder} is a file, not a folder")
+    return Plan(config.run, folder, data, shards, model, init, stop_tokens, train)
+
+
+def _continued_shape(section: ModelSection, model: ModelConfig, length: int) -> ModelConfig:
+    rope = section.model_fields_set & {"rope_theta", "rope_scaling"}
+    if others := section.model_fields_set - rope - {"init"}:
+        keys = ", ".join(f"model.{key}" for key in sorted(others))
+        raise UserError(f"model.init fixes the shape: remove {keys}, or use the `continue` config")
+    if model.rope_theta is None and (rope or length > model.context):
+        raise UserError(f"model.init has {model.context} learned positions, which cannot stretch")
+    changes = {key: getattr(section, key) for key in rope}
+    scaling = changes.get("rope_scaling")
+    if scaling and scaling.rope_type != "linear" and not scaling.original_max_position_embeddings:
+        trained = {"original_max_position_embeddings": model.context}
+        changes["rope_scaling"] = dataclasses.replace(scaling, **trained)
+    return dataclasses.replace(model, context=max(model.context, length), **changes)
+
+
+def _check_expert_parallel(train: TrainSection, model: ModelConfig) -> None:
+    size = train.expert_parallel
+    if size == 1:
+        return
+    if not model.experts or model.experts % size:
+        raise UserError(f"train.expert_parallel ({size}) must divide model.experts")
+    if not train.workers or train.workers[0] != train.workers[1] or train.workers[0] % size:
+        raise UserError(f"train.expert_parallel needs train.workers fixed at a multiple of {size}")
+    if train.zero_stage == 3:
+        raise UserError("train.expert_parallel does not work with ZeRO stage 3: use stage 2")
+
+
+def check_resume(plan: Plan) -> int:
+    """The step that the run folder has reached. Refuses to mix two different runs in it."""
+    point = plan.resume_point()
+    if point is None:
+        return 0
+    saved, now = point[1], plan.resolved_config()
+
+    def differences(section: str, keys: set[str]) -> list[str]:
+        before, after = saved.config[section], now[section]
+        return [
+            f"{section}.{key} was {before[key]} and is now {after[key]}"
+            for key in sorted(keys & before.keys())
+            if before[key] != after[key]
+        ]
+
+    conflicts = differences("model", now["model"].keys() - {"init"})
+    conflicts += differences("train", _FIXED_FOR_A_RUN)
+    if saved.data != plan.shards.fingerprint:
+        conflicts.append(f"the data in {plan.data} is not what it was trained on")
+    changes = differences("train", _SHAPE_THE_RESULT)
+    if saved.step >= plan.train.steps:
+        conflicts += changes
+    if conflicts:
+        raise UserError(
+            f"{plan.folder} holds another run, at step {saved.step}: {'; '.join(conflicts)}. "
+            "Restore these, or choose a new run.dir"
+        )
+    for change in changes:
+        log.warning("Resuming with a change: %s", change)
+    return saved.step

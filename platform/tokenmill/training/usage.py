@@ -1,0 +1,53 @@
+"""How well a run uses its hardware."""
+
+import functools
+import resource
+import sys
+import time
+
+import torch
+
+from tokenmill.training.execution import Execution, flops_per_token
+from tokenmill.training.plan import Plan
+from tokenmill.training.ranks import Ranks
+
+# Dense bf16 TFLOP/s from the makers' data sheets, which published MFU figures divide by.
+_RATED_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+@functools.cache
+def matmul_peak(device: torch.device, bf16: bool) -> float:
+    """FLOP/s: a known GPU's rating, or else the best of a few large products."""
+    gpu = device.type == "cuda"
+    if gpu and bf16:
+        for name, teraflops in _RATED_TFLOPS.items():
+            if name in torch.cuda.get_device_name(device):
+                return teraflops * 1e12
+    size = 8192 if gpu else 1024
+    matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
+    seconds = []
+    for _ in range(6):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - began)
+    return 2 * size**3 / min(seconds)
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+class UsageMeter:
+    def __init__(self, plan: Plan, execution: Execution, ranks: Ranks) -> None:
+        self._device = ranks.device
+        peak = sum(ranks.gather(matmul_peak(ranks.device, execution.bf16)))
+        self._peak_tokens_per_s = peak / flops_per_token(plan)
+
+    def read(self, tokens_per_s: float) -> dict[str, float]:
+        return {
+            "mfu": tokens_per_s / self._peak_tokens_per_s,
+            "peak_memory_bytes": peak_memory(self._device),
+        }

@@ -1,0 +1,21 @@
+"""What a service is started with."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from tokenmill.engine.options import EngineOptions
+
+
+def key_digest(key: str) -> bytes:
+    """Deployments are given this, so the key itself is in no Ray log or state."""
+    return hashlib.sha256(key.encode()).digest()
+
+
+@dataclass(frozen=True)
+class ServiceSettings:
+    model: str  # a folder that every node can read, or a Hub id
+    name: str  # what replies call it
+    min_replicas: int = 1
+    max_replicas: int = 1
+    key_digest: bytes | None = None
+    engine: EngineOptions = field(default_factory=EngineOptions)

@@ -1,0 +1,149 @@
+"""The API front over a real engine and a real socket, without Ray, through the stock client."""
+
+import http.client
+import json
+import socket
+import threading
+from types import SimpleNamespace
+
+import openai
+import pytest
+import uvicorn
+
+from tests.helpers import save_stock, stock_model, wait_until
+from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.engine.engine import Engine
+from tokenmill.engine.request import SamplingParams
+from tokenmill_serve.api import create_app
+from tokenmill_serve.engine_thread import EngineThread
+from tokenmill_serve.settings import key_digest
+
+KEY, CONTEXT = "secret", 100_000
+HELLO = [{"role": "user", "content": "Hello 你好"}]
+SEEDED = {"model": "m", "max_tokens": 60, "seed": 1, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, tokenizer):
+    stock = stock_model("qwen3", max_position_embeddings=CONTEXT)
+    return ModelFolder.open(save_stock(stock, tokenizer, tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def service(model):
+    engine, listener = Engine.load(model), socket.create_server(("127.0.0.1", 0))
+    app = create_app(model, "m", EngineThread(engine), key_digest(KEY))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
+    thread = threading.Thread(target=server.run, args=([listener],))
+    thread.start()
+    port = listener.getsockname()[1]
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
+
+    def send(method, path, body=None, key=KEY):
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=20)
+        connection.request(method, path, body, {"Authorization": f"Bearer {key}"})
+        return connection
+
+    with client:
+        yield SimpleNamespace(client=client, engine=engine, send=send)
+    server.should_exit = True
+    thread.join()
+
+
+def test_a_completion_is_the_engines_streamed_or_not(service, model):
+    prompt = model.tokenizer.encode_prompt("At 3")
+    params = SamplingParams(max_tokens=60, seed=1, ignore_eos=True)
+    expected = model.tokenizer.decode(Engine.load(model).generate([prompt], params)[0])
+    whole = service.client.completions.create(prompt="At 3", **SEEDED)
+    assert (whole.choices[0].text, whole.choices[0].finish_reason) == (expected, "length")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), 60)
+
+    usage = {"include_usage": True}
+    *chunks, last = service.client.completions.create(
+        prompt=prompt, stream=True, stream_options=usage, **SEEDED
+    )
+    assert len(chunks) > 1
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+    assert (last.choices, last.usage) == ([], whole.usage)
+
+
+def test_chat_streamed_or_not(service):
+    whole = service.client.chat.completions.create(messages=HELLO, **SEEDED).choices[0].message
+    parts = [{"role": "user", "content": [{"type": "text", "text": HELLO[0]["content"]}]}]
+    with service.client.chat.completions.stream(messages=parts, **SEEDED) as stream:
+        streamed = stream.until_done().current_completion_snapshot.choices[0].message
+    assert (streamed.role, streamed.content) == ("assistant", whole.content)
+    # A reply goes back as the client gave it.
+    reply = service.client.chat.completions.create(
+        messages=[*HELLO, whole, *HELLO], max_completion_tokens=2, **SEEDED
+    )
+    assert reply.usage.completion_tokens == 2
+
+
+def test_the_end_token_and_stop_strings_end_an_answer(service):
+    create = service.client.completions.create
+    ended = create(prompt="At", **SEEDED | {"max_tokens": 20_000, "extra_body": {}})
+    assert ended.choices[0].finish_reason == "stop"
+    count = ended.usage.completion_tokens
+    ignored = create(prompt="At", **SEEDED | {"max_tokens": count + 5})
+    assert ignored.usage.completion_tokens == count + 5
+
+    text = create(prompt="At", **SEEDED).choices[0].text
+    stopped = create(prompt="At", stop=text[20:26], **SEEDED).choices[0]
+    assert (stopped.text, stopped.finish_reason) == (text[:20], "stop")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ({"n": 2}, "n is not supported"),
+        ({"logprobs": 0}, "logprobs"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"temprature": 1}, "temprature"),
+        ({"temperature": -1}, "temperature"),
+        ({"max_tokens": CONTEXT}, f"limit is {CONTEXT}"),
+        ({"prompt": [99_999]}, "token ids"),
+        ({"prompt": [-1]}, "token ids"),
+        ({"prompt": "a" * 4_000_000}, "far over the limit"),
+        ({"prompt": "\ud800"}, "Invalid JSON"),
+    ],
+)
+def test_mistakes_get_a_400_that_names_them(service, body, named, stream):
+    request = json.dumps({"prompt": "At", "stream": stream} | body)
+    response = service.send("POST", "/v1/completions", request).getresponse()
+    assert response.status == 400
+    assert named in json.load(response)["error"]["message"]
+
+
+def test_keys_health_and_models(service):
+    assert [entry.id for entry in service.client.models.list()] == ["m"]
+    assert service.send("GET", "/health", key="").getresponse().status == 200
+    for method, path in [("GET", "models"), ("POST", "completions"), ("POST", "chat/completions")]:
+        assert service.send(method, f"/v1/{path}", key="wrong").getresponse().status == 401
+    assert (
+        service.send("POST", "/v1/completions", b" " * ((8 << 20) + 1)).getresponse().status == 413
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_hanging_up_frees_the_cache(service, stream):
+    scheduler, blocks = service.engine.scheduler, len(service.engine.scheduler.pool.free)
+    body = {"prompt": "At", "max_tokens": CONTEXT - 9, "ignore_eos": True, "stream": stream}
+    connection = service.send("POST", "/v1/completions", json.dumps(body))
+    request = wait_until(lambda: scheduler.running[:])[0]
+    connection.close()
+    wait_until(lambda: len(scheduler.pool.free) == blocks)
+    assert request.finish_reason is None
+
+
+def test_a_failed_engine_is_reported_not_waited_for(service):
+    stream = service.client.completions.create(
+        prompt="At", stream=True, **SEEDED | {"max_tokens": 90_000}
+    )
+    service.engine.step = lambda: 1 / 0
+    with pytest.raises(openai.APIError, match="engine failed"):
+        list(stream)
+    with pytest.raises(openai.InternalServerError):
+        service.client.completions.create(prompt="At", **SEEDED)
+    assert service.send("GET", "/health").getresponse().status == 503
