@@ -77,6 +77,8 @@ class Launcher:
     """Starts Ray on first need. With RAY_ADDRESS set, it joins that cluster instead."""
 
     def __init__(self) -> None:
+        self._address = os.environ.get("RAY_ADDRESS") or "local"
+        self.embedded = self._address == "local"
         self._started = False
         self._strangers: list[psutil.Process] = []
 
@@ -87,17 +89,16 @@ class Launcher:
         if self._started:
             return
         self._started, self._strangers = True, psutil.Process().children(recursive=True)
-        address = os.environ.get("RAY_ADDRESS") or "local"
         for name, value in _TUNING.items():
             os.environ.setdefault(name, value)
-        if address == "local":
+        if self.embedded:
             make_ray_private()
         import ray
 
         # ray.init puts in its own SIGTERM handler; leaving this block restores ours.
         with on_stop_signals(interrupt):
             ray.init(
-                address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
+                self._address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
             )
 
     def __exit__(self, *error: object) -> None:

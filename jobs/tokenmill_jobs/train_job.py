@@ -75,7 +75,7 @@ class _Attempt:
             mailbox = new_mailbox()
             # Ray Train checks that every worker can write here. It stores none of our state.
             scratch = self._plan.folder / ".ray"
-            fitting = _in_background(_trainer(self._plan, mailbox, scratch).fit)
+            fitting = _in_background(_trainer(self._plan, mailbox, scratch, launcher.embedded).fit)
             with on_stop_signals(self._on_signal):
                 done = False
                 while not done:
@@ -125,12 +125,12 @@ def _in_background(work: Callable[[], object]) -> Future[object]:
     return outcome
 
 
-def _trainer(plan: Plan, mailbox: Any, scratch: Location) -> Any:
+def _trainer(plan: Plan, mailbox: Any, scratch: Location, embedded: bool) -> Any:
     import ray
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
-    from tokenmill_jobs.train_worker import run_worker
+    from tokenmill_jobs.train_worker import FileRendezvous, run_worker
 
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     gpus = int(ray.cluster_resources().get("GPU", 0))
@@ -145,6 +145,7 @@ def _trainer(plan: Plan, mailbox: Any, scratch: Location) -> Any:
     return TorchTrainer(
         run_worker,
         train_loop_config={"plan": plan, "mailbox": mailbox, "gpu": gpus > 0},
+        torch_config=FileRendezvous() if embedded else None,
         scaling_config=ScalingConfig(
             num_workers=least if least == most else (least, most),
             use_gpu=gpus > 0,

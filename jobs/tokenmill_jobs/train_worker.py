@@ -1,10 +1,13 @@
 """What runs on each Ray Train worker, and the mailbox through which it talks to the driver."""
 
 import logging
+import tempfile
 from typing import Any
 
 import ray
 import ray.train
+import torch
+from ray.train.torch.config import TorchConfig, _set_torch_distributed_env_vars, _TorchBackend
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tokenmill.errors import UserError
@@ -64,6 +67,32 @@ class _Supervisor:
             self._unwatched_seconds = 0
             notice = self._preempted = ray.train.get_preemption_info() is not None
         return "stop" if stop else "save" if notice else None
+
+
+class FileRendezvous(TorchConfig):
+    """Workers on one machine meet in a file. torch's TCP store would listen on every interface,
+    without a token, and ask the DNS server about its clients."""
+
+    @property
+    def backend_cls(self) -> type:
+        return _FileBackend
+
+
+class _FileBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        with tempfile.NamedTemporaryFile(prefix="tokenmill-group-", delete=False) as store:
+            worker_group.execute(_set_torch_distributed_env_vars)
+            worker_group.execute(_join_group, store.name)  # the last to leave deletes the file
+
+
+def _join_group(store: str) -> None:
+    context, gpu = ray.train.get_context(), bool(ray.get_gpu_ids())
+    torch.distributed.init_process_group(
+        "nccl" if gpu else "gloo",
+        f"file://{store}",
+        rank=context.get_world_rank(),
+        world_size=context.get_world_size(),
+    )
 
 
 def run_worker(job: dict[str, Any]) -> None:

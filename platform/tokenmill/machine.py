@@ -1,7 +1,9 @@
 """What this process may use, within its container's limits."""
 
+import ctypes
 import math
 import os
+import platform
 from pathlib import Path
 
 import psutil
@@ -28,3 +30,11 @@ def available_memory() -> int:
     # Not memory.current: that counts the page cache, which gives way when asked.
     usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
     return min(free, limit[0] - int(usage["anon"]) - int(usage["shmem"]))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, so each training step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.data.packing import NO_LABEL
+from tokenmill.kernels.onednn import matmul
 
 _MIN_ROWS = 512
 _LOGITS_AT_ONCE = {False: 1 << 21, True: 1 << 28}  # on a CPU, what stays in cache
@@ -28,13 +29,13 @@ class _CrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), rows):
             states, targets = hidden[start : start + rows], labels[start : start + rows, None]
             counted, targets = targets != NO_LABEL, targets.clamp(min=0)
-            log_probabilities = (states @ weight.T).log_softmax(-1, dtype=torch.float32)
+            log_probabilities = matmul(states, weight.T).log_softmax(-1, dtype=torch.float32)
             loss -= (log_probabilities.gather(1, targets) * counted).sum()
             if learn:
-                errors = log_probabilities.exp_().scatter_(1, targets, -1.0, reduce="add")
+                errors = log_probabilities.exp_().scatter_add_(1, targets, -counted.float())
                 errors = errors.to(weight.dtype)
-                torch.mul(errors @ weight, counted, out=by_hidden[start : start + rows])
-                by_weight.addmm_(errors.T, states * counted)
+                torch.mul(matmul(errors, weight), counted, out=by_hidden[start : start + rows])
+                by_weight += matmul(errors.T, states * counted)
         return loss
 
     @staticmethod

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tokenmill.kernels.reference import ReferenceKernels
+from tokenmill.kernels.onednn import OneDnnKernels
 from tokenmill.model.decoder import Decoder
 from tokenmill.training.parameters import is_expert
 
@@ -35,7 +35,7 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(gradients[0], *ctx.reverse), None, None, None
 
 
-class ExpertParallelKernels(ReferenceKernels):
+class ExpertParallelKernels(OneDnnKernels):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
 

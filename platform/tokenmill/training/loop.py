@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from tokenmill.checkpoint.save import Checkpointer
+from tokenmill.machine import keep_freed_memory
 from tokenmill.tracking.tracker import Tracker
 from tokenmill.training.execution import Execution
 from tokenmill.training.plan import Plan
@@ -21,6 +22,7 @@ Supervisor = Callable[[dict[str, Any]], Order | None]
 
 def train(plan: Plan, execution: Execution, supervise: Supervisor = lambda row: None) -> None:
     ranks, settings = Ranks.current(execution.gpu), plan.train
+    keep_freed_memory()
     with contextlib.ExitStack() as stack:
         trainer = stack.enter_context(contextlib.closing(Trainer(plan, execution, ranks)))
         meter = UsageMeter(plan, execution, ranks)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tokenmill.kernels.onednn import matmul
 from tokenmill.training.fragments import Fragment
 from tokenmill.training.ranks import Ranks
 
@@ -20,11 +21,11 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     outputs, inputs = matrices.shape[1:]
     x = matrices.mT if outputs > inputs else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    x = x.bfloat16() if x.is_cuda else x
+    x = x.to(torch.bfloat16 if x.is_cuda else x.dtype).contiguous()
     for _ in range(5):
-        gram = x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
-        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
+        gram = matmul(x, x.mT)
+        polynomial = matmul(gram, gram).mul_(2.0315).sub_(gram, alpha=4.7750)
+        x = matmul(polynomial, x).add_(x, alpha=3.4445)
     return x.mT.float() * math.sqrt(outputs / inputs) if outputs > inputs else x.float()
 
 

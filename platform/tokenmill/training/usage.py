@@ -7,6 +7,7 @@ import time
 
 import torch
 
+from tokenmill.kernels.onednn import matmul
 from tokenmill.training.execution import Execution, flops_per_token
 from tokenmill.training.plan import Plan
 from tokenmill.training.ranks import Ranks
@@ -28,7 +29,7 @@ def matmul_peak(device: torch.device, bf16: bool) -> float:
     seconds = []
     for _ in range(6):
         began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        matmul(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - began)
     return 2 * size**3 / min(seconds)
 

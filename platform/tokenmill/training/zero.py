@@ -15,7 +15,7 @@ from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from tokenmill.checkpoint.manifest import MASTER
-from tokenmill.kernels.reference import ReferenceKernels
+from tokenmill.kernels.onednn import OneDnnKernels
 from tokenmill.model.decoder import Block, Decoder, empty_decoder
 from tokenmill.training.execution import Execution
 from tokenmill.training.expert_parallel import ExpertParallelKernels, keep_local_experts
@@ -166,7 +166,7 @@ class ZeroModel:
     def _build_decoder(self) -> Decoder:
         model, size = self._plan.model, self._plan.train.expert_parallel
         if size == 1:
-            return Decoder(model, ReferenceKernels())
+            return Decoder(model, OneDnnKernels())
         groups._create_expert_and_data_parallel(size)
         group = groups._get_expert_parallel_group(self._expert_group)
         decoder = Decoder(model, ExpertParallelKernels(group))

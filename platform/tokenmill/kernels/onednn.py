@@ -1,0 +1,73 @@
+"""Differentiable kernels whose fp32 products go through oneDNN.
+
+torch sends fp32 products to MKL, which leaves AVX-512 unused on AMD processors. There, oneDNN,
+which torch also ships, is more than twice as fast.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenmill.kernels.reference import ReferenceKernels
+
+# SSE4a is AMD's alone. Decided by the processor, not by timing, so a resumed run rounds as before.
+_CAPABILITIES = getattr(torch.cpu, "get_capabilities", dict)()
+FASTER_HERE = bool(_CAPABILITIES.get("sse4a") and _CAPABILITIES.get("avx512_f"))
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    if not (a.numel() and b.numel()):
+        return a @ b
+    return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+
+
+# As an operator of its own, torch.compile leaves it alone and fuses what surrounds it.
+_opaque_product = torch.library.custom_op("tokenmill::product", _product, mutates_args=())
+_opaque_product.register_fake(lambda a, b: a.new_empty(a.shape[0], b.shape[1]))
+
+
+def _suits(x: Tensor) -> bool:
+    return FASTER_HERE and x.is_cpu and x.dtype == torch.float32
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for matrices or stacks of them, on any device. It records no gradient."""
+    if not _suits(a):
+        return a @ b
+    if a.ndim == 3:
+        return torch.stack([matmul(*pair) for pair in zip(a, b, strict=True)])
+    product = _opaque_product if torch.compiler.is_compiling() else _product
+    # oneDNN takes either layout on the right, but only rows on the left: copy the smaller one.
+    if not a.is_contiguous() and a.numel() > b.numel():
+        return product(b.T.contiguous(), a.T).T
+    return product(a.contiguous(), b)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return matmul(x.contiguous(), weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        (x, weight), gradient = ctx.saved_tensors, gradients[0].contiguous()
+        return matmul(gradient, weight), matmul(gradient.T, x)
+
+
+class OneDnnKernels(ReferenceKernels):
+    """The reference kernels, wherever oneDNN would not be faster."""
+
+    def project(self, x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+        if not _suits(x) or layers[0].bias is not None:
+            return super().project(x, *layers)
+        fused = _Linear.apply(x, torch.cat([layer.weight for layer in layers]))
+        return fused.split([layer.out_features for layer in layers], dim=1)
+
+    def grouped_linear(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        if not _suits(x):
+            return super().grouped_linear(x, weights, ends)
+        groups = x.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
+        return torch.cat([_Linear.apply(*pair) for pair in zip(groups, weights, strict=True)])
