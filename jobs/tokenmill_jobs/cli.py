@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tokenmill.errors import JobFailed, UserError, describe_invalid
+from tokenmill.errors import JobFailed, UserError, checked
 
 app = typer.Typer(
     help="From raw text to a served language model.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 data = typer.Typer(help="Build and inspect token shards.", no_args_is_help=True)
 
@@ -170,10 +171,15 @@ def generate(
     from tokenmill.engine.request import SamplingParams
     from tokenmill_jobs.generate_job import print_continuation
 
-    params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+    params = checked(
+        SamplingParams,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
     )
-    options = EngineOptions.model_validate({"quantize": quantize, "device": device})
+    options = checked(EngineOptions, quantize=quantize, device=device)
     print_continuation(model, prompt, chat, params, options, as_json)
 
 
@@ -199,8 +205,12 @@ def serve(
         start_service,
     )
 
-    options = EngineOptions.model_validate(
-        {"quantize": quantize, "device": device, "kv_tokens": kv_tokens, "step_tokens": step_tokens}
+    options = checked(
+        EngineOptions,
+        quantize=quantize,
+        device=device,
+        kv_tokens=kv_tokens,
+        step_tokens=step_tokens,
     )
     endpoint = Endpoint(host, port, api_key)
     with Launcher() as launcher:
@@ -211,17 +221,18 @@ def serve(
 app.add_typer(data, name="data")
 
 
-def main() -> None:
-    from pydantic import ValidationError
-
-    from tokenmill_jobs.console import console, show_logs
+@app.callback()
+def _before_any_command(context: typer.Context) -> None:
+    from tokenmill_jobs.console import show_logs
     from tokenmill_jobs.launcher import interrupt, on_stop_signals
 
     show_logs()
+    context.with_resource(on_stop_signals(interrupt))
+
+
+def main() -> None:
     try:
-        with on_stop_signals(interrupt):
-            app()
-    except (UserError, OSError, JobFailed, ValidationError) as error:
-        message = describe_invalid(error.errors()) if isinstance(error, ValidationError) else error
-        console.print(f"Error: {message}", style="red")
+        app()
+    except (UserError, OSError, JobFailed) as error:
+        print(f"Error: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, JobFailed) else 2)

@@ -15,7 +15,7 @@ import psutil
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-_PRIVATE = {
+PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this means "listen on loopback"
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
@@ -58,9 +58,9 @@ def on_stop_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> It
 
 def make_ray_private() -> None:
     """Every Ray node that this process starts from now on keeps to this machine."""
-    if "ray" in sys.modules and any(os.environ.get(k) != v for k, v in _PRIVATE.items()):
+    if "ray" in sys.modules and any(os.environ.get(k) != v for k, v in PRIVATE_ENVIRONMENT.items()):
         raise RuntimeError("Ray was imported before the launcher could configure it")
-    os.environ.update(_PRIVATE)
+    os.environ.update(PRIVATE_ENVIRONMENT)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     from ray._private import node, services
 
@@ -98,7 +98,10 @@ class Launcher:
         # ray.init puts in its own SIGTERM handler; leaving this block restores ours.
         with on_stop_signals(interrupt):
             ray.init(
-                self._address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
+                self._address,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
             )
 
     def __exit__(self, *error: object) -> None:

@@ -7,10 +7,12 @@ from tokenmill.data.inspection import summarize
 from tokenmill.data.sources import find_sources
 from tokenmill.data.vocabulary import build_tokenizer
 from tokenmill.errors import UserError
+from tokenmill.model.families import family_of
 from tokenmill.storage import Location
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.training.config import Config
 from tokenmill.training.plan import plan_run
+from tokenmill.training.sizing import derive_shape
 from tokenmill_jobs.data_job import build_data
 from tokenmill_jobs.launcher import Launcher
 from tokenmill_jobs.train_job import run_training
@@ -20,6 +22,8 @@ log = logging.getLogger(__name__)
 
 def run_recipe(launcher: Launcher, config: Config) -> Location:
     """Returns the last checkpoint."""
+    if config.model.init is None:  # before hours of tokenizing
+        family_of(derive_shape(config.model, config.tokenizer.vocab_size, None))
     if config.data.inputs:
         shards = str(_prepare_data(launcher, config))
         config = config.model_copy(update={"data": config.data.model_copy(update={"path": shards})})

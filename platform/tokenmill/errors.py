@@ -1,7 +1,15 @@
 """Errors that reach the user as a message, without a traceback."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_PLAIN_WORDS = {
+    "extra_forbidden": "unknown key",
+    "unexpected_keyword_argument": "unknown key",
+    "missing": "required",
+}
 
 
 class UserError(Exception):
@@ -21,8 +29,16 @@ def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:
     lines = []
     for problem in problems:
         key = ".".join(str(part) for part in problem["loc"])
-        reason = {"extra_forbidden": "unknown key", "missing": "required"}.get(
-            problem["type"], problem["msg"].removeprefix("Value error, ")
-        )
+        reason = _PLAIN_WORDS.get(problem["type"], problem["msg"].removeprefix("Value error, "))
         lines.append(f"{key}: {reason}" if key else reason)
     return "; ".join(lines)
+
+
+def checked(model: Callable[..., T], **values: Any) -> T:
+    """A pydantic model of values that the user gave."""
+    from pydantic import ValidationError
+
+    try:
+        return model(**values)
+    except ValidationError as error:
+        raise UserError(describe_invalid(error.errors())) from None

@@ -109,7 +109,7 @@ def application(settings: ServiceSettings, replica_resources: dict[str, float]) 
                 "target_ongoing_requests": max(batch // 4, 1),
             }
         }
-    # Serve's defaults, five requests to a replica and a short drain, would starve a batching engine.
+    # Serve's defaults, five requests to a replica and a short drain, would starve an engine.
     shared = {
         "graceful_shutdown_timeout_s": _DRAIN_SECONDS,
         "logging_config": {"enable_access_log": False},

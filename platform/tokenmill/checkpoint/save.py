@@ -80,9 +80,11 @@ class Checkpointer:
             try:
                 self._together(folder, lambda: _publish(staged, error))
                 self._together(folder, on_first=lambda: self._complete(step, indexes, counters))
-            finally:
+            except UserError:
                 for path in staged.values():
                     path.unlink(missing_ok=True)
+                self._together(folder, on_first=folder.delete)  # gives the space back
+                raise
             self._together(folder, on_first=lambda: self._prune(step))
 
         self._pending = self._thread.submit(publish)

@@ -32,6 +32,14 @@ class PackedText:
             lambda index: Shard.open(folder / shards[index].file)
         )
 
+    def spread(self, at_most: int) -> list[tuple[int, int]]:
+        """Samples spaced evenly over all shards."""
+        ends = np.cumsum([0, *self.samples_per_shard])
+        count = min(at_most, ends[-1])
+        numbers = np.arange(count) * ends[-1] // max(count, 1)
+        shards = ends.searchsorted(numbers, side="right") - 1
+        return list(zip(shards.tolist(), (numbers - ends[shards]).tolist(), strict=True))
+
     def rows(self, samples: Sequence[tuple[int, int]], at_least: int = 0) -> PackedRows:
         """A row for each (shard, sample), then rows of padding up to `at_least`."""
         shape = max(len(samples), at_least), self.length

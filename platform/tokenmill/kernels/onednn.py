@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tokenmill.kernels.reference import ReferenceKernels
 
 # SSE4a is AMD's alone. Decided by the processor, not by timing, so a resumed run rounds as before.
-_CAPABILITIES = getattr(torch.cpu, "get_capabilities", dict)()
+_CAPABILITIES: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 FASTER_HERE = bool(_CAPABILITIES.get("sse4a") and _CAPABILITIES.get("avx512_f"))
 
 

@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from pydantic import ConfigDict, PositiveFloat
+
 
 @dataclass(frozen=True)
 class RopeScaling:
     """Stretches rotary positions past the trained length. Fields follow `config.json`."""
 
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
     rope_type: Literal["linear", "yarn", "llama3"]
-    factor: float
+    factor: PositiveFloat
     original_max_position_embeddings: int | None = None
     low_freq_factor: float | None = None
     high_freq_factor: float | None = None

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from tokenmill.errors import UserError, describe_invalid
-from tokenmill.model.config import ModelConfig, RopeScaling
+from tokenmill.model.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -192,8 +192,6 @@ def _read_rope(stored: Mapping[str, Any]) -> dict[str, Any]:
     rope = dict(stored.get("rope_scaling") or stored.get("rope_parameters") or {})
     theta = rope.pop("rope_theta", stored.get("rope_theta"))
     rope.setdefault("rope_type", rope.pop("type", "default"))
-    if unknown := rope.keys() - {field.name for field in dataclasses.fields(RopeScaling)}:
-        raise UserError(f"the RoPE setting {min(unknown)} is not supported")
     return {"rope_theta": theta, "rope_scaling": None if rope["rope_type"] == "default" else rope}
 
 

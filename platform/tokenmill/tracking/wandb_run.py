@@ -1,4 +1,4 @@
-"""The wandb adapter. It works on its own thread, so a slow or broken wandb never holds up a step."""
+"""The wandb adapter. It works on its own thread, so a broken wandb holds up no step."""
 
 import logging
 import os

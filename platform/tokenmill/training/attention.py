@@ -32,7 +32,7 @@ def document_attention(positions: Tensor, dtype: torch.dtype, flex: bool) -> Att
 
     def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         by_row = (x.unflatten(0, (rows, length)).transpose(1, 2) for x in (queries, keys, values))
-        return attention(*by_row).transpose(1, 2).flatten(0, 1)  # type: ignore[union-attr]
+        return attention(*by_row).transpose(1, 2).flatten(0, 1)
 
     return attend
 

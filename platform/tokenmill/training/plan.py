@@ -1,4 +1,4 @@
-"""Resolves a config against its data and its run folder. Mistakes surface here, before Ray starts."""
+"""Resolves a config against its data and run folder, so mistakes surface before Ray starts."""
 
 import dataclasses
 import logging

@@ -71,7 +71,12 @@ def _rates(train: TrainSection, width: int, pretrained: bool) -> dict[str, Any]:
         # The rates for fresh weights would wipe out trained ones, whose scale we did not choose.
         rate = train.learning_rate or (1e-3 if muon else 1e-4)
         others = 1e-4 if muon else rate
-        return dict(learning_rate=rate, embedding_rate=others, head_rate=others, warmup_steps=20)
+        return {
+            "learning_rate": rate,
+            "embedding_rate": others,
+            "head_rate": others,
+            "warmup_steps": 20,
+        }
     return {
         # Muon's step has a fixed spectral norm, so its rate carries across widths. Adam's grows.
         "learning_rate": 0.02 if muon else 0.5 / width,

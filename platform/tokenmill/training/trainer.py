@@ -72,6 +72,7 @@ class Trainer:
             "grad_norm": norm,
             "learning_rate": share * self._plan.train.learning_rate,
             "tokens_per_s": int(counts["tokens"]) / seconds,
+            "workers": self._ranks.world,
             "step_s": seconds,
             "data_wait_s": waited,
         }

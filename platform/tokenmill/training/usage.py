@@ -27,7 +27,7 @@ def matmul_peak(device: torch.device, bf16: bool) -> float:
     size = 8192 if gpu else 1024
     matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
     seconds = []
-    for _ in range(6):
+    for _ in range(20):
         began = time.perf_counter()
         matmul(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - began)

@@ -44,7 +44,7 @@ class _ExpertMarker(MoE):
 
 
 class ZeroModel:
-    """A decoder inside `wrap(decoder)`, sharded, with its optimizer. Its weights are not yet set."""
+    """A decoder inside `wrap(decoder)`, sharded, with its optimizer. The weights start unset."""
 
     def __init__(
         self, plan: Plan, execution: Execution, ranks: Ranks, wrap: Callable[[Decoder], nn.Module]
@@ -62,7 +62,7 @@ class ZeroModel:
         # Whole blocks are gathered at once: fewer collectives, and one compiled graph for each.
         deepspeed.utils.set_z3_leaf_modules(self.decoder, [Block])
 
-        self._parameters = dict(self.decoder.named_parameters())
+        self._parameters: dict[str, Any] = dict(self.decoder.named_parameters())
         self._roles = {n: role_of(n, len(shape), plan.model) for n, shape in self._shapes.items()}
         self.optimizer = ShardedOptimizer(self._parameter_groups(), plan.train)
         self._group_of = {
@@ -82,7 +82,7 @@ class ZeroModel:
 
     def step(self, rate_share: float, accept: Callable[[float], bool]) -> float:
         """Updates the weights if `accept(norm)`. Returns that norm, taken before clipping."""
-        engine, norms = self.forward, []
+        engine, norms = self.forward, list[float]()
 
         def accepts() -> bool:
             if not norms:
@@ -194,7 +194,7 @@ class ZeroModel:
         return groups._get_expert_parallel_rank(self._expert_group) * self._parameters[name].numel()
 
     def _fragment(self, name: str) -> Fragment:
-        parameter: Any = self._parameters[name]
+        parameter = self._parameters[name]
         shape, zero = self._shapes[name], self.forward.optimizer
         size = math.prod(shape)
         if self._stage == 0:

@@ -67,7 +67,7 @@ def _kept(weights: Array, floor: float, count: bool) -> float:
 
 
 @kernel
-def _highest_floor(weights: Array, floor: float, wanted: float, count: bool) -> float:
+def _highest_floor(weights: Array, floor: float, wanted: float, count: bool) -> np.float32:
     """The highest floor that still keeps `wanted`. Positive floats order as their bits do."""
     low, high = np.float32(floor).view(np.int32), np.float32(1).view(np.int32) + 1
     while high - low > 1:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -67,15 +66,9 @@ class Pretraining:
         return self._micro_batches(self._text, [self._order[n] for n in mine], len(numbers))
 
     def validation_batches(self) -> list[PackedRows]:
-        """The same rows each time, spread evenly over the split."""
-        ends = np.cumsum([0, *self._held_out.samples_per_shard])
-        count = min(self._train.validation_rows, ends[-1])
-        numbers = (np.arange(count) * ends[-1] // max(count, 1))[
-            self._ranks.rank :: self._ranks.world
-        ]
-        shards = ends.searchsorted(numbers, side="right") - 1
-        samples = list(zip(shards.tolist(), (numbers - ends[shards]).tolist(), strict=True))
-        return self._micro_batches(self._held_out, samples, count)
+        samples = self._held_out.spread(self._train.validation_rows)
+        mine = samples[self._ranks.rank :: self._ranks.world]
+        return self._micro_batches(self._held_out, mine, len(samples))
 
     def counts(self, batches: Sequence[PackedRows]) -> Sums:
         return {

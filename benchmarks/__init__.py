@@ -1,0 +1,1 @@
+"""Benchmarks, each beside its peer. Run them from the root: python -m benchmarks.NAME."""

@@ -1,0 +1,3 @@
+# About 125M parameters: hours on one GPU.
+model:
+  size: 12

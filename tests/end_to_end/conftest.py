@@ -1,0 +1,22 @@
+import contextlib
+
+import psutil
+import pytest
+
+from tests.commands import Command
+
+
+@pytest.fixture
+def tokenmill(tmp_path):
+    commands = []
+
+    def start(*arguments, environment=None, wrapper=()):
+        commands.append(Command(arguments, tmp_path, environment or {}, wrapper))
+        return commands[-1]
+
+    yield start
+    for command in commands:
+        for process in command.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        command.process.wait()

@@ -1,0 +1,106 @@
+"""Two Ray nodes that share nothing but an S3 API."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+
+import boto3
+import pytest
+from moto.server import ThreadedMotoServer
+
+from tests.commands import free_port
+from tests.helpers import plan_for, read_metrics, wait_until
+from tests.workers import Workers
+from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.checkpoint.load import read_parameters
+from tokenmill.checkpoint.manifest import newest_checkpoint
+from tokenmill.storage import Location
+from tokenmill_jobs.launcher import PRIVATE_ENVIRONMENT
+
+SETTINGS = {"steps": 120, "sequence_length": 32, "batch_size": 8, "sample_prompts": []}
+
+# Each line on stdin is one order. Each node has its own temporary folder.
+CLUSTER = """
+import os, sys, tempfile
+from tokenmill_jobs.launcher import make_ray_private
+make_ray_private()
+from ray._raylet import GcsClient
+from ray.cluster_utils import Cluster
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as PREEMPTION
+
+cluster = Cluster()
+for _ in range(2):
+    os.environ["TMPDIR"] = tempfile.mkdtemp(dir=".")
+    node = cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+print("address", cluster.address, flush=True)
+for order in sys.stdin:
+    if order == "notice\\n":
+        GcsClient(cluster.address).drain_node(node.node_id, PREEMPTION, "test", 0)
+    else:
+        cluster.remove_node(node, allow_graceful=False)
+cluster.shutdown()
+"""
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    port = free_port()
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    environment = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    boto3.client("s3").create_bucket(Bucket="lab")
+    yield Location.of("s3://lab")
+    server.stop()
+
+
+@pytest.fixture
+def cluster(bucket, tmp_path):
+    environment = PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    command = [sys.executable, "-c", CLUSTER]
+    with subprocess.Popen(command, env=os.environ | environment, cwd=tmp_path, **pipes) as process:
+        address = next(line for line in process.stdout if line.startswith("address")).split()[1]
+        yield environment | {"RAY_ADDRESS": address}, process.stdin
+
+
+def test_a_run_on_s3_saves_on_notice_and_survives_losing_a_node(
+    tokenmill, bucket, cluster, shards, tmp_path
+):
+    environment, orders = cluster
+    data, run = bucket / "data", bucket / "run"
+    sources = (
+        shards.parent / "rows.jsonl",
+        "--tokenizer",
+        shards / "tokenizer",
+        "--validation-fraction=0.05",
+    )
+    tokenmill("data", "build", *sources, "--out", data, environment=environment).finish()
+
+    arguments = [f"train.{key}={value}" for key, value in SETTINGS.items()]
+    arguments += ["model.size=1", "train.workers=1:2", f"data.path={data}", f"run.dir={run}"]
+    job = tokenmill("train", "tiny", *arguments, "run.wandb=disabled", environment=environment)
+    job.wait_for(lambda: "Training " in job.stderr)
+    orders.write("notice\n")
+    # No checkpoint is due before the end, so this one answers the notice.
+    saved_step = wait_until(lambda: newest_checkpoint(run))[1].step
+    orders.write("remove\n")
+    job.finish()
+    assert saved_step < SETTINGS["steps"]
+
+    with contextlib.closing(Workers(1, tmp_path / "store")) as worker:
+        worker.train(plan_for(tmp_path / "whole", shards, {"size": 1}, **SETTINGS))
+    rows, whole = read_metrics(run), read_metrics(tmp_path / "whole")
+    assert (rows[0]["workers"], rows[-1]["workers"]) == (2, 1)
+    assert [row["loss"] for row in rows] == pytest.approx([row["loss"] for row in whole], rel=1e-4)
+    model = ModelFolder.open(str(run))
+    assert len(dict(read_parameters(model))) > 10

@@ -1,0 +1,100 @@
+import json
+import socket
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import save_stock, stock_model
+from tokenmill_jobs.cli import main
+
+
+@pytest.fixture
+def tokenmill(monkeypatch, capsys, tmp_path):
+    """In this process, for whatever needs no Ray. Returns (status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tokenmill_jobs.console.show_logs", lambda: None)
+    monkeypatch.setattr(
+        "tokenmill_jobs.launcher.Launcher.start", lambda _: pytest.fail("Ray started")
+    )
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["tokenmill", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "tokenmill_jobs", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "ray", "numpy", "pyarrow", "pydantic", "rich"}
+
+
+def test_tokenizer_and_inspect(tokenmill, shards):
+    corpus = shards.parent / "rows.jsonl"
+    status, out, _ = tokenmill("tokenizer", corpus, "--vocab-size", 300, "--out", "t", "--json")
+    assert (status, json.loads(out)["vocab_size"]) == (0, 300)
+    summary = json.loads(tokenmill("data", "inspect", shards, "--show", 2, "--json")[1])
+    assert (summary["documents"], len(summary["rows"])) == (150, 2)
+    assert summary["tokens"] == summary["train_tokens"] + summary["validation_tokens"]
+    assert summary["rows"][0][0]["text"] in tokenmill("data", "inspect", shards, "--show", 1)[1]
+
+
+def test_generate(tokenmill, tokenizer):
+    model = save_stock(stock_model("llama"), tokenizer, "model")
+    arguments = (
+        "generate",
+        model,
+        "[bold]Hi",
+        "--chat",
+        "--seed",
+        1,
+        "--max-tokens",
+        9,
+        "--quantize",
+        "int8",
+    )
+    result = json.loads(tokenmill(*arguments, "--json")[1])
+    assert result["tokens"] == 9
+    assert tokenmill(*arguments)[:2] == (0, result["text"] + "\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train tiny run.dir=r", "data.path: required"),
+        ("train tiny run.dir=r data.path=nowhere", "tokenmill data build"),
+        ("run tiny run.dir=r", "data.inputs: required"),
+        ("run tiny run.dir=r data.inputs=nowhere", "found no file"),
+        ("run tiny run.dir=r data.inputs=. model.heads=3 model.kv_heads=2", "must divide"),
+        ("tokenizer [red] --out t", "[red]: found no file"),
+        ("data inspect ftp://x", "s3://"),
+        ("generate ./none hi", "not a model folder"),
+        ("generate ./none hi --top-p 2", "top_p"),
+        ("serve ./none --replicas 3:1", "MIN:MAX"),
+        ("serve ./none --host 0.0.0.0", "--api-key"),
+        ("serve ./none --port {busy}", "change --port"),
+    ],
+)
+def test_mistakes_exit_2_with_a_remedy(tokenmill, command, message):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        status, out, err = tokenmill(*command.format(busy=busy.getsockname()[1]).split())
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_one_wheel_holds_three_packages_and_the_presets(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=Path(__file__).parents[2], check=True)
+    names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    packages = {name.split("/")[0] for name in names if "dist-info" not in name}
+    assert packages == {"tokenmill", "tokenmill_serve", "tokenmill_jobs"}
+    assert "tokenmill_jobs/configs/tiny.yaml" in names
