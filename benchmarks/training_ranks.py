@@ -1,6 +1,7 @@
 """One rank of either side of a training benchmark. `launch` starts them. None of it uses Ray."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -29,11 +30,11 @@ def make_plan(data, run, model, train):
     return plan_run(Config(run=run, data={"path": str(data)}, model=model, train=quiet | train))
 
 
-def launch(side, data, model, train, workers=1, cores=None, **options):
+def launch(side, data, model, train, workers=1, **options):
     """Rank 0's result. `side` is "ours" or "peer"."""
     with tempfile.TemporaryDirectory() as folder:
         job = json.dumps([side, str(data), folder, model, train, options])
-        threads = max((cores or available_cores()) // workers, 1)
+        threads = max(available_cores() // workers, 1)
         shared = {"WORLD_SIZE": workers, "OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": "lo"}
         log = Path(folder, "log")
         with log.open("w") as output:
@@ -109,7 +110,9 @@ def run_peer(plan, clock, rate=1e-3, compiled=False, seconds=None):
     config = transformers.AutoConfig.for_model(**write_config(plan.model), use_cache=False)
     config.output_router_logits = bool(plan.model.experts)
     transformers.set_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="flex_attention" if GPU and compiled else "sdpa"
+    )
     steps = 100_000 if seconds else settings.steps
 
     def schedule(step):
@@ -128,7 +131,8 @@ def run_peer(plan, clock, rate=1e-3, compiled=False, seconds=None):
     )
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": gains, "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=True)
-    rows = min(choose_execution(plan, GPU, world).micro_batch, settings.batch_size // world)
+    rows = math.gcd(choose_execution(plan, GPU, world).micro_batch, settings.batch_size // world)
+    bucket = min(model.num_parameters(), 50_000_000)
     automatic = (
         "train_micro_batch_size_per_gpu",
         "gradient_accumulation_steps",
@@ -149,7 +153,7 @@ def run_peer(plan, clock, rate=1e-3, compiled=False, seconds=None):
         deepspeed={
             **dict.fromkeys(automatic, "auto"),
             "bf16": {"enabled": GPU},
-            "zero_optimization": {"stage": settings.zero_stage, "reduce_bucket_size": "auto"},
+            "zero_optimization": {"stage": settings.zero_stage, "reduce_bucket_size": bucket},
         },
     )
     trainer = transformers.Trainer(

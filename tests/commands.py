@@ -25,7 +25,6 @@ class Command:
     """`tokenmill ARGUMENTS`, in its own session as under a terminal."""
 
     def __init__(self, arguments, folder, environment, wrapper):
-        # Everything that it starts inherits this directory, whatever it is reparented to.
         self.cwd = folder / uuid.uuid4().hex
         self.cwd.mkdir()
         self._out, self._err = self.cwd / "stdout", self.cwd / "stderr"
@@ -35,7 +34,8 @@ class Command:
                 stdout=out,
                 stderr=err,
                 cwd=self.cwd,
-                env=os.environ | environment,
+                # Everything that it starts inherits this mark, whatever it is reparented to.
+                env=os.environ | environment | {"TEST_COMMAND": self.cwd.name, "SPT_NOENV": "1"},
                 start_new_session=True,
             )
 
@@ -48,9 +48,9 @@ class Command:
         return self._err.read_text()
 
     def processes(self):
-        everyone = psutil.process_iter(["cwd", "status"])
+        everyone = psutil.process_iter(["environ"])
         return [
-            p for p in everyone if p.info["cwd"] == str(self.cwd) and p.info["status"] != "zombie"
+            p for p in everyone if (p.info["environ"] or {}).get("TEST_COMMAND") == self.cwd.name
         ]
 
     def wait_for(self, condition):

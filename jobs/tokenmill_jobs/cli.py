@@ -68,7 +68,7 @@ def run(
     from tokenmill_jobs.console import print_result
     from tokenmill_jobs.launcher import Launcher
     from tokenmill_jobs.recipe import run_recipe
-    from tokenmill_jobs.serve_job import Endpoint, serve_until_stopped, start_service
+    from tokenmill_jobs.serve_job import Endpoint, running_service, serve_until_stopped
 
     config, endpoint = load_config(recipe, overrides or []), Endpoint(host, port, api_key)
     if serve:
@@ -76,8 +76,7 @@ def run(
     with Launcher() as launcher:
         print_result({"checkpoint": str(run_recipe(launcher, config))}, as_json)
         if serve:
-            start_service(launcher, config.run.dir, endpoint)
-            serve_until_stopped()
+            serve_until_stopped(running_service(launcher, config.run.dir, endpoint))
 
 
 @app.command()
@@ -103,19 +102,20 @@ def build(
 ) -> None:
     """Tokenize files into Arrow shards, with a validation split."""
     from tokenmill.checkpoint.folder import find_model
+    from tokenmill.data.build import build_shards
     from tokenmill.data.inspection import summarize
     from tokenmill.data.sources import find_sources
     from tokenmill.storage import Location
     from tokenmill.text.tokenizer import Tokenizer
     from tokenmill_jobs.console import print_result
-    from tokenmill_jobs.data_job import build_data
+    from tokenmill_jobs.data_job import on_ray
     from tokenmill_jobs.launcher import Launcher
 
     folder = Location.of(out)
     sources = find_sources(inputs, exclude=folder)
     encoder = Tokenizer.load(find_model(tokenizer, weights=False))
     with Launcher() as launcher:
-        manifest = build_data(launcher, sources, encoder, folder, validation_fraction)
+        manifest = build_shards(sources, encoder, folder, validation_fraction, on_ray(launcher))
     print_result(summarize(manifest), as_json)
 
 
@@ -201,8 +201,8 @@ def serve(
     from tokenmill_jobs.serve_job import (
         Endpoint,
         parse_replicas,
+        running_service,
         serve_until_stopped,
-        start_service,
     )
 
     options = checked(
@@ -214,8 +214,9 @@ def serve(
     )
     endpoint = Endpoint(host, port, api_key)
     with Launcher() as launcher:
-        start_service(launcher, model, endpoint, parse_replicas(replicas), options)
-        serve_until_stopped()
+        serve_until_stopped(
+            running_service(launcher, model, endpoint, parse_replicas(replicas), options)
+        )
 
 
 app.add_typer(data, name="data")

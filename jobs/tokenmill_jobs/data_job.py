@@ -7,22 +7,16 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from tokenmill.data.build import Bundle, BundleResult, ShardWriter, build_shards
-from tokenmill.data.shards import DataManifest
-from tokenmill.data.sources import Source
+from tokenmill.data.build import Bundle, BundleResult, MapBundles, ShardWriter
 from tokenmill.errors import UserError
-from tokenmill.storage import Location
-from tokenmill.text.tokenizer import Tokenizer
 from tokenmill_jobs.console import progress_bar
 from tokenmill_jobs.launcher import Launcher
 
 _BUNDLE, _RESULT = TypeAdapter(Bundle), TypeAdapter(BundleResult)
 
 
-def build_data(
-    launcher: Launcher, sources: list[Source], tokenizer: Tokenizer, out: Location, fraction: float
-) -> DataManifest:
-    return build_shards(sources, tokenizer, out, fraction, partial(_map_on_ray, launcher))
+def on_ray(launcher: Launcher) -> MapBundles:
+    return partial(_map_on_ray, launcher)
 
 
 def _write_bundle(row: dict[str, Any], writer: ShardWriter) -> dict[str, Any]:

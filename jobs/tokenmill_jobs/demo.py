@@ -12,7 +12,7 @@ from tokenmill.errors import JobFailed
 from tokenmill_jobs.config_files import load_config
 from tokenmill_jobs.launcher import Launcher
 from tokenmill_jobs.recipe import run_recipe
-from tokenmill_jobs.serve_job import Endpoint, start_service
+from tokenmill_jobs.serve_job import Endpoint, running_service
 
 _PROMPT = "class Queue:\n    def __init__(self"
 _NEXT_STEPS = """
@@ -31,10 +31,10 @@ def run_demo(command: str, overrides: Sequence[str]) -> None:
         run_recipe(launcher, config)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             endpoint = Endpoint(port=probe.getsockname()[1])
-        start_service(launcher, config.run.dir, endpoint)
-        print(f"\n{_PROMPT}", end="")
-        for text in _stream(endpoint):
-            print(text, end="", flush=True)
+        with running_service(launcher, config.run.dir, endpoint):
+            print(f"\n{_PROMPT}", end="")
+            for text in _stream(endpoint):
+                print(text, end="", flush=True)
     print("\n" + _NEXT_STEPS.format(tokenmill=command, run=shlex.quote(config.run.dir)))
 
 

@@ -13,6 +13,8 @@ from typing import Any, Self
 
 import psutil
 
+from tokenmill.machine import available_cores
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 PRIVATE_ENVIRONMENT = {
@@ -99,6 +101,8 @@ class Launcher:
         with on_stop_signals(interrupt):
             ray.init(
                 self._address,
+                # Ray would count cores that a scheduler such as Slurm has not given us.
+                num_cpus=available_cores() if self.embedded else None,
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,

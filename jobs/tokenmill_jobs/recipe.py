@@ -3,6 +3,8 @@
 import logging
 
 from tokenmill.checkpoint.folder import find_model
+from tokenmill.checkpoint.manifest import newest_checkpoint
+from tokenmill.data.build import build_shards
 from tokenmill.data.inspection import summarize
 from tokenmill.data.sources import find_sources
 from tokenmill.data.vocabulary import build_tokenizer
@@ -13,7 +15,7 @@ from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.training.config import Config
 from tokenmill.training.plan import plan_run
 from tokenmill.training.sizing import derive_shape
-from tokenmill_jobs.data_job import build_data
+from tokenmill_jobs.data_job import on_ray
 from tokenmill_jobs.launcher import Launcher
 from tokenmill_jobs.train_job import run_training
 
@@ -35,13 +37,17 @@ def run_recipe(launcher: Launcher, config: Config) -> Location:
 def _prepare_data(launcher: Launcher, config: Config) -> Location:
     run = Location.of(config.run.dir)
     sources = find_sources(config.data.inputs, exclude=run)
+    in_use = newest_checkpoint(run) is not None
     if given := config.tokenizer.path or config.model.init:
         folder = find_model(given, weights=False)
     else:
         folder = run / "tokenizer"
-        build_tokenizer(sources, config.tokenizer.vocab_size, folder)
+        build_tokenizer(sources, config.tokenizer.vocab_size, folder, in_use)
     shards = Location.of(config.data.path or run / "data")
     fraction = config.data.validation_fraction
-    summary = summarize(build_data(launcher, sources, Tokenizer.load(folder), shards, fraction))
+    manifest = build_shards(
+        sources, Tokenizer.load(folder), shards, fraction, on_ray(launcher), in_use
+    )
+    summary = summarize(manifest)
     log.info("%s tokens from %s documents", f"{summary['tokens']:,}", f"{summary['documents']:,}")
     return shards

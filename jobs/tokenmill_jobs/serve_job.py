@@ -1,9 +1,11 @@
 """Deploys a model on Ray Serve."""
 
+import contextlib
 import ipaddress
 import logging
 import socket
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tokenmill.checkpoint.folder import ModelFolder
@@ -15,6 +17,8 @@ from tokenmill_jobs.launcher import Launcher
 from tokenmill_serve.settings import ServiceSettings, key_digest
 
 log = logging.getLogger(__name__)
+
+_APPLICATION = "tokenmill"
 
 
 @dataclass(frozen=True)
@@ -50,14 +54,15 @@ def parse_replicas(text: str) -> tuple[int, int]:
     return int(least), int(most)
 
 
-def start_service(
+@contextlib.contextmanager
+def running_service(
     launcher: Launcher,
     model: str,
     endpoint: Endpoint,
     replicas: tuple[int, int] = (1, 1),
     engine: EngineOptions | None = None,
-) -> None:
-    """Returns once the service can answer."""
+) -> Iterator[None]:
+    """Entered once the service can answer. On leaving, open requests are finished first."""
     endpoint.check()
     folder, engine = ModelFolder.open(model), engine or EngineOptions()
     check_weights(folder)
@@ -77,14 +82,15 @@ def start_service(
     resources = (
         {"num_gpus": 1.0, "num_cpus": 0} if gpus else {"num_cpus": int(share) or share * 0.99}
     )
+    memory_share = min(len(ray.nodes()) / replicas[1], 1)
     device, threads = "cuda" if gpus else "cpu", engine.threads or max(int(share), 1)
-    engine = engine.model_copy(update={"device": device, "threads": threads})
+    engine = engine.model_copy(
+        update={"device": device, "threads": threads, "memory_share": memory_share}
+    )
 
-    # A run folder is pinned to one checkpoint, so that all replicas agree.
-    on_hub = not Location.of(model).is_folder()
     settings = ServiceSettings(
-        model if on_hub else str(folder.location),
-        model if on_hub else Location.of(model).name,
+        folder.source,
+        Location.of(model).name if Location.of(model).is_folder() else model,
         *replicas,
         key_digest(endpoint.api_key) if endpoint.api_key else None,
         engine,
@@ -92,17 +98,22 @@ def start_service(
     quiet = {"enable_access_log": False}
     serve.start(http_options={"host": endpoint.host, "port": endpoint.port}, logging_config=quiet)
     try:
-        serve.run(application(settings, resources))
+        serve.run(application(settings, resources), name=_APPLICATION)
     except RuntimeError as error:
         raise JobFailed(f"the service did not start:\n{error}") from None
     log.info("Serving %s at %s/v1", settings.name, endpoint.url)
-
-
-def serve_until_stopped() -> None:
-    """Being told to stop is how a service ends well."""
-    log.info("Press Ctrl-C to stop")
     try:
-        while True:
-            time.sleep(3600)
-    except KeyboardInterrupt:
-        log.info("Stopping")
+        yield
+    finally:
+        with contextlib.suppress(TimeoutError):  # Serve waits a minute
+            serve.delete(_APPLICATION)
+
+
+def serve_until_stopped(service: contextlib.AbstractContextManager[None]) -> None:
+    """Being told to stop is how a service ends well."""
+    with contextlib.suppress(KeyboardInterrupt), service:
+        try:
+            while True:
+                time.sleep(3600)
+        finally:
+            log.info("Finishing open requests. Press Ctrl-C again to cut them")

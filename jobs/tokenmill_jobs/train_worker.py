@@ -1,6 +1,7 @@
 """What runs on each Ray Train worker, and the mailbox through which it talks to the driver."""
 
 import logging
+import os
 import tempfile
 from typing import Any
 
@@ -52,7 +53,7 @@ class _Supervisor:
         self._mailbox, self._rank = mailbox, rank
         self._reply: Any = None
         self._unwatched_seconds = 0.0
-        self._preempted = False
+        self._doomed_nodes: set[str] = set()
 
     def __call__(self, row: dict[str, Any]) -> Any:
         stop = False
@@ -63,9 +64,11 @@ class _Supervisor:
         # A barrier, so every rank must ask at the same steps. `step_s` is the same on all.
         self._unwatched_seconds += row["step_s"]
         notice = False
-        if self._unwatched_seconds >= _SECONDS_BETWEEN_LOOKS and not self._preempted:
+        if self._unwatched_seconds >= _SECONDS_BETWEEN_LOOKS:
             self._unwatched_seconds = 0
-            notice = self._preempted = ray.train.get_preemption_info() is not None
+            if info := ray.train.get_preemption_info():
+                notice = not self._doomed_nodes.issuperset(info.preempted_node_ids)
+                self._doomed_nodes.update(info.preempted_node_ids)
         return "stop" if stop else "save" if notice else None
 
 
@@ -96,6 +99,7 @@ def _join_group(store: str) -> None:
 
 
 def run_worker(job: dict[str, Any]) -> None:
+    os.environ["DS_ACCELERATOR"] = "cuda" if job["gpu"] else "cpu"  # read on import
     from tokenmill.training.loop import train
 
     plan: Plan = job["plan"]

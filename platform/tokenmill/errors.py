@@ -20,6 +20,14 @@ class DamagedFile(UserError):
     """A file that should have been written by a program cannot be parsed."""
 
 
+class InUse(UserError):
+    def __init__(self, folder: object) -> None:
+        super().__init__(
+            f"the inputs or settings of {folder} have changed, and the run's checkpoints need it "
+            "as it is. Choose a new run.dir, or go on with the old data through `tokenmill train`"
+        )
+
+
 class JobFailed(Exception):
     """Work in another process failed. The message carries that process's own report."""
 

@@ -11,25 +11,22 @@ import psutil
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def _cgroup_numbers(name: str) -> list[int]:
-    """Empty where there is no limit."""
-    words = (_CGROUP / name).read_text().split() if (_CGROUP / name).exists() else []
+def _cgroup_limit(*names: str) -> list[int]:
+    """The numbers in those of the files that exist, version 2's or 1's. Empty if unlimited."""
+    files = [_CGROUP / name for name in names]
+    words = [word for file in files if file.exists() for word in file.read_text().split()]
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 
 
 def available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota = _cgroup_numbers("cpu.max")
+    quota = _cgroup_limit("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     return min(cores or 1, math.ceil(quota[0] / quota[1])) if quota else cores or 1
 
 
 def available_memory() -> int:
-    free, limit = psutil.virtual_memory().available, _cgroup_numbers("memory.max")
-    if not limit:
-        return free
-    # Not memory.current: that counts the page cache, which gives way when asked.
-    usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-    return min(free, limit[0] - int(usage["anon"]) - int(usage["shmem"]))
+    limits = _cgroup_limit("memory.max", "memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().available, *limits])
 
 
 def keep_freed_memory() -> None:

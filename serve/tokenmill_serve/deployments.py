@@ -112,6 +112,7 @@ def application(settings: ServiceSettings, replica_resources: dict[str, float]) 
     # Serve's defaults, five requests to a replica and a short drain, would starve an engine.
     shared = {
         "graceful_shutdown_timeout_s": _DRAIN_SECONDS,
+        "graceful_shutdown_wait_loop_s": 0.2,
         "logging_config": {"enable_access_log": False},
     }
     engines = serve.deployment(

@@ -64,8 +64,16 @@ class GenerationBody(_Body, SamplingParams):
         return SamplingParams(**self.model_dump(include=set(SamplingParams.model_fields)))
 
 
+def _one_prompt(prompt: Any) -> Any:
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        if len(prompt) > 1:
+            raise ValueError("send one prompt in each request")
+        return prompt[0]
+    return prompt
+
+
 class CompletionBody(GenerationBody):
-    prompt: str | list[StrictInt]
+    prompt: Annotated[str | list[StrictInt], BeforeValidator(_one_prompt)]
     max_tokens: Annotated[int, Field(ge=1)] | None = 16
 
 

@@ -91,6 +91,8 @@ def test_a_recipe_ends_in_a_server_and_a_stock_checkpoint(tokenmill, books, tmp_
     assert "Tokenizing" not in again.stderr
     assert "Training" not in again.stderr
     assert read_metrics(run) == rows
+    assert "new run.dir" in tokenmill(*recipe, "tokenizer.vocab_size=300").finish(status=2).stderr
+    assert "Training" not in tokenmill(*recipe).finish().stderr
 
 
 @pytest.mark.skipif(
@@ -139,7 +141,11 @@ def test_a_hub_model_gives_stock_greedy_text_in_a_starved_server(tokenmill):
         alone, replies = ask(questions[0]), list(pool.map(ask, questions))
         with pytest.raises(openai.BadRequestError, match="the limit is 384"):
             ask("word " * 400)
-    server.finish(send=signal.SIGTERM)
+        open_stream = client.completions.create(
+            model=SMOL, prompt="Hi", max_tokens=200, stream=True, extra_body={"ignore_eos": True}
+        )
+        server.finish(send=signal.SIGTERM)
+        assert list(open_stream)[-1].choices[0].finish_reason == "length"
 
     assert alone.choices == replies[0].choices
     for question, reply in zip(questions, replies, strict=True):

@@ -1,4 +1,4 @@
-"""Two Ray nodes that share nothing but an S3 API."""
+"""Two Ray nodes with the shards and the run folder behind an S3 API, and on no disk of theirs."""
 
 import contextlib
 import os
@@ -21,9 +21,9 @@ from tokenmill_jobs.launcher import PRIVATE_ENVIRONMENT
 
 SETTINGS = {"steps": 120, "sequence_length": 32, "batch_size": 8, "sample_prompts": []}
 
-# Each line on stdin is one order. Each node has its own temporary folder.
+# Each line on stdin is one order about the second node.
 CLUSTER = """
-import os, sys, tempfile
+import sys
 from tokenmill_jobs.launcher import make_ray_private
 make_ray_private()
 from ray._raylet import GcsClient
@@ -31,15 +31,17 @@ from ray.cluster_utils import Cluster
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as PREEMPTION
 
 cluster = Cluster()
-for _ in range(2):
-    os.environ["TMPDIR"] = tempfile.mkdtemp(dir=".")
-    node = cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+add = lambda: cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+add()
+node = add()
 print("address", cluster.address, flush=True)
-for order in sys.stdin:
-    if order == "notice\\n":
+for order in map(str.strip, sys.stdin):
+    if order == "notice":
         GcsClient(cluster.address).drain_node(node.node_id, PREEMPTION, "test", 0)
-    else:
+    elif order == "remove":
         cluster.remove_node(node, allow_graceful=False)
+    else:
+        node = add()
 cluster.shutdown()
 """
 

@@ -1,5 +1,6 @@
 """Finds the model folder that a user means, and reads its small files."""
 
+import hashlib
 import os
 import re
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ def _download(hub_id: str, patterns: list[str]) -> Location:
 
 @dataclass(frozen=True)
 class ModelFolder:
+    source: str  # opens the same weights on any node: a Hub id, or one checkpoint's path
     location: Location
     config: ModelConfig
     tokenizer: Tokenizer
@@ -69,9 +71,20 @@ class ModelFolder:
         if stop is None:
             stop = tokenizer.eos_id
         stop_tokens = frozenset(stop if isinstance(stop, list) else [stop])
-        return ModelFolder(location, config, tokenizer, stop_tokens)
+        source = str(location) if Location.of(name).is_folder() else name
+        return ModelFolder(source, location, config, tokenizer, stop_tokens)
 
     @property
     def vocabulary(self) -> int:
         """The ids that stand for text. An embedding is often padded beyond them."""
         return min(self.tokenizer.vocab_size, self.config.vocab_size)
+
+    def weights_fingerprint(self) -> str:
+        """From pages spread over each file, so it is quick at any size."""
+        digest = hashlib.sha256()
+        for info in self.location.listing():
+            if info.extension == "safetensors":
+                with self.location.filesystem.open_input_file(info.path) as file:
+                    for offset in range(0, info.size, info.size // 16 + 1):
+                        digest.update(file.read_at(4096, offset))
+        return digest.hexdigest()[:32]

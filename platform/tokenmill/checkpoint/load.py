@@ -1,6 +1,7 @@
 """Reads weights, from safetensors only: a pickle can run code."""
 
 import collections
+import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +24,9 @@ class StoredTensors:
     """The tensors of STEM.safetensors, or of the files that STEM.safetensors.index.json lists."""
 
     def __init__(self, folder: Location, stem: str) -> None:
-        self._folder, self._open = folder, dict[str, Any]()
+        self._folder = folder
+        # Tensors are read in the order they were written, so two open files suffice at any size.
+        self._file = functools.lru_cache(2)(lambda name: _map_file(folder / name))
         single, index = f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
         if (folder / single).exists():
             self.files = dict.fromkeys(self._file(single).keys(), single)
@@ -37,22 +40,16 @@ class StoredTensors:
             raise DamagedFile(f"{self._folder} lacks the tensor {name}")
         return self._file(self.files[name]).get_tensor(name)
 
-    def _file(self, name: str) -> Any:
-        file = self._folder / name
-        if name not in self._open:
-            try:
-                self._open[name] = _map_file(file)
-            except (SafetensorError, FileNotFoundError) as error:
-                raise DamagedFile(f"{file} cannot be read: {error}") from None
-        return self._open[name]
-
 
 def _map_file(file: Location) -> Any:
-    if file.is_local:
-        return safe_open(file.path, "pt")
-    with tempfile.TemporaryDirectory() as scratch:  # the map outlives the file's name
-        file.download(Path(scratch, file.name))
-        return safe_open(Path(scratch, file.name), "pt")
+    try:
+        if file.is_local:
+            return safe_open(file.path, "pt")
+        with tempfile.TemporaryDirectory() as scratch:  # the map outlives the file's name
+            file.download(Path(scratch, file.name))
+            return safe_open(Path(scratch, file.name), "pt")
+    except (SafetensorError, FileNotFoundError) as error:
+        raise DamagedFile(f"{file} cannot be read: {error}") from None
 
 
 def read_parameters(model: ModelFolder) -> Iterator[tuple[str, Tensor]]:

@@ -1,6 +1,7 @@
 """Saves a Hugging Face model folder, with the state that resumes the run in a subfolder."""
 
-import itertools
+import contextlib
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -28,6 +29,8 @@ from tokenmill.training.execution import Execution
 from tokenmill.training.plan import Plan
 from tokenmill.training.ranks import Ranks
 
+log = logging.getLogger(__name__)
+
 
 class Checkpointer:
     """Tensors are gathered and staged on the training thread. Only publishing runs behind it."""
@@ -49,7 +52,9 @@ class Checkpointer:
 
     @property
     def failed(self) -> bool:
-        return self._pending.done() and self._pending.exception() is not None
+        """A full disk ends a run. An object store may well be back for the next checkpoint."""
+        failed = self._pending.done() and self._pending.exception() is not None
+        return failed and self._plan.folder.is_local
 
     def wait(self) -> None:
         """If the last save failed on any rank, this raises on all."""
@@ -58,12 +63,15 @@ class Checkpointer:
     def save(
         self, step: int, state: Iterable[tuple[str, str, Tensor]], counters: dict[str, int | float]
     ) -> None:
-        self.wait()
+        if self._plan.folder.is_local:
+            self.wait()
+        elif failure := self._pending.exception():
+            log.warning("Training goes on, but %s", failure)
         folder = checkpoint_folder(self._plan.folder, step)
-        self._together(folder, on_first=folder.delete)  # what an interrupted attempt left
-        turns = (index % self._ranks.world == self._ranks.rank for index in itertools.count())
-        weights = TensorFiles(folder, "model", turns)
-        training = TensorFiles(folder / TRAINING_STATE, "state", turns)
+        with contextlib.suppress(UserError):  # if storage is down, publishing will say so
+            self._together(folder, on_first=folder.delete)  # what an interrupted attempt left
+        weights = TensorFiles(folder, "model", self._ranks, first_rank=0)
+        training = TensorFiles(folder / TRAINING_STATE, "state", self._ranks, first_rank=1)
 
         def masters() -> Iterator[tuple[str, Tensor]]:
             for name, kind, tensor in state:
@@ -85,7 +93,11 @@ class Checkpointer:
                     path.unlink(missing_ok=True)
                 self._together(folder, on_first=folder.delete)  # gives the space back
                 raise
-            self._together(folder, on_first=lambda: self._prune(step))
+            if self._ranks.rank == 0:
+                try:
+                    self._prune(step)
+                except OSError as problem:
+                    log.warning("Could not delete an old checkpoint: %s", problem)
 
         self._pending = self._thread.submit(publish)
 
@@ -106,7 +118,7 @@ class Checkpointer:
         if failure := next(filter(None, self._ranks.gather(failure, self._group)), None):
             raise UserError(
                 f"could not save {folder}: {failure}. Earlier checkpoints are whole: "
-                "once there is room to write, the same command resumes"
+                "once it can be written, the same command resumes"
             )
 
     def _complete(

@@ -19,7 +19,7 @@ from tokenmill.data.shards import (
     write_shard,
 )
 from tokenmill.data.sources import Source, sources_fingerprint
-from tokenmill.errors import UserError
+from tokenmill.errors import InUse, UserError
 from tokenmill.storage import Location
 from tokenmill.text.chat import ChatRenderer
 from tokenmill.text.tokenizer import Tokenizer
@@ -80,8 +80,12 @@ def build_shards(
     out: Location,
     validation_fraction: float,
     map_bundles: MapBundles = map,
+    in_use: bool = False,
 ) -> DataManifest:
-    """Does nothing if `out` is up to date. A build that fails leaves an earlier one whole."""
+    """Does nothing if `out` is up to date. If it is `in_use`, refuses to change it.
+
+    A build that fails leaves an earlier one whole.
+    """
     if not 0 <= validation_fraction <= 0.5:
         raise UserError("the validation fraction must be from 0 to 0.5")
     chat_settings = fingerprint(tokenizer.chat_template, tokenizer.named_tokens)
@@ -106,13 +110,20 @@ def build_shards(
         raise UserError(
             f"there is no text to train on in {sources[0].location} and the other inputs"
         )
+    if in_use and built and built.fingerprint != manifest.fingerprint:
+        _delete_unlisted(out, built)
+        raise InUse(out)
     tokenizer.save(out / TOKENIZER_FOLDER)
     manifest.write(out)
+    _delete_unlisted(out, manifest)
+    return manifest
+
+
+def _delete_unlisted(out: Location, manifest: DataManifest) -> None:
     listed = {shard.file for shard in manifest.shards}
     for file in out.children():
         if SHARD_NAME.fullmatch(file.name) and file.name not in listed:
             file.delete()
-    return manifest
 
 
 def _bundles(sources: Sequence[Source]) -> list[Bundle]:

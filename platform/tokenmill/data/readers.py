@@ -1,6 +1,5 @@
 """Reads users' files into documents."""
 
-import io
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from tokenmill.storage import Location
 from tokenmill.text.chat import Message
 
 # Left to choose among all code pages, the library takes Latin-1 books for Central European.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_OTHER_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
 _NOT_TEXT = {
     *(".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx"),
     *(".gz", ".zst", ".bz2", ".xz", ".zip", ".tar", ".pdf", ".docx", ".epub"),
@@ -41,12 +40,16 @@ class _Row(BaseModel):
 
 def read_text(file: Location) -> str:
     """Without a byte-order mark, and with \\n for every line end."""
-    match = charset_normalizer.from_bytes(
-        file.read(), cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if match is None or "\0" in str(match):
+    data, text = file.read(), None
+    try:
+        # Not left to the library, which takes one valid UTF-8 file in 25 for Windows-1252.
+        text = data.decode()
+    except UnicodeDecodeError:
+        if match := charset_normalizer.from_bytes(data, cp_isolation=_OTHER_ENCODINGS).best():
+            text = str(match)
+    if text is None or "\0" in text:
         raise UserError(f"{file} is not UTF-8, UTF-16 or Windows-1252 text: save it as UTF-8")
-    return str(match).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_documents(file: Location) -> Iterator[Document]:
@@ -57,7 +60,7 @@ def read_documents(file: Location) -> Iterator[Document]:
     if suffix not in (".jsonl", ".ndjson"):
         yield Document(str(file), read_text(file))
         return
-    for number, line in enumerate(io.StringIO(read_text(file)), start=1):
+    for number, line in enumerate(read_text(file).split("\n"), start=1):
         if line.strip():
             yield _parse_row(line, f"{file}, line {number}")
 

@@ -28,23 +28,25 @@ class Source:
 
 def find_sources(inputs: Sequence[str], exclude: Location | None = None) -> list[Source]:
     """Sorted, each file once. `exclude` keeps a job's output from becoming its input."""
-    sources = set()
+    sources: dict[str, Source] = {}
     for name in inputs:
-        found = [
-            Source(Location(Location.of(name).scheme, file.path), file.size, file.mtime_ns or 0)
-            for file in _files(Location.of(name))
-            if exclude is None or not file.path.startswith(f"{exclude.path}/")
-        ]
-        if not found:
+        scheme, files = Location.of(name).scheme, _files(name)
+        kept = [f for f in files if exclude is None or not f.path.startswith(f"{exclude.path}/")]
+        if files and not kept:
+            raise UserError(f"{name} is inside the output folder {exclude}: write elsewhere")
+        if not kept:
             raise UserError(
                 f"{name}: found no file to read. Name a file, a glob, or a folder that holds "
                 f"{', '.join(FOLDER_SUFFIXES)} files"
             )
-        sources.update(found)
-    for source in sources:
-        if source.size > MAX_FILE_BYTES:
-            raise UserError(f"{source.location} is over the limit of 1 GiB for one file: split it")
-    return sorted(sources)
+        for file in kept:
+            location = Location(scheme, file.path)
+            if file.size > MAX_FILE_BYTES:
+                raise UserError(f"{location} is over the limit of 1 GiB for one file: split it")
+            # A link must not make a file count twice.
+            identity = os.path.realpath(file.path) if location.is_local else str(location)
+            sources.setdefault(identity, Source(location, file.size, file.mtime_ns or 0))
+    return sorted(sources.values())
 
 
 def sources_fingerprint(sources: Sequence[Source], *settings: object) -> str:
@@ -52,13 +54,18 @@ def sources_fingerprint(sources: Sequence[Source], *settings: object) -> str:
     return fingerprint([(str(s.location), s.size, s.modified) for s in sources], *settings)
 
 
-def _files(location: Location) -> list[fs.FileInfo]:
+def _files(name: str) -> list[fs.FileInfo]:
+    location = Location.of(name)
     if location.is_folder():
         return _folder_files(location)
     if location.exists():
         return [location.info()]
     if location.is_local:
-        matches = location.filesystem.get_file_info(glob.glob(location.path, recursive=True))
+        paths = glob.glob(os.path.expanduser(name), recursive=True)
+        matches = location.filesystem.get_file_info([os.path.abspath(path) for path in paths])
+        # A matched folder counts, as it would if the shell had expanded the pattern.
+        for folder in [Location.of(path) for path in paths if os.path.isdir(path)]:
+            matches += _folder_files(folder)
     else:
         fixed = location.path
         while glob.has_magic(fixed):

@@ -18,12 +18,14 @@ from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.machine import available_cores, available_memory
 from tokenmill.model.decoder import Decoder
 
+_LEAST_KV_TOKENS = 1024
+
 
 class Engine:
     def __init__(
         self, decoder: Decoder, options: EngineOptions, vocabulary: int, stop_tokens: frozenset[int]
     ) -> None:
-        kv_tokens = options.kv_tokens or _affordable_kv_tokens(decoder, options.max_sequences)
+        kv_tokens = options.kv_tokens or _affordable_kv_tokens(decoder, options)
         pool = BlockPool(-(-kv_tokens // BLOCK_TOKENS), BLOCK_TOKENS)
         limits = options.step_tokens, options.max_sequences
         self.scheduler = Scheduler(pool, *limits)
@@ -74,12 +76,15 @@ class Engine:
         return [r.tokens[len(prompt) :] for r, prompt in zip(requests, prompts, strict=True)]
 
 
-def _affordable_kv_tokens(decoder: Decoder, max_sequences: int) -> int:
+def _affordable_kv_tokens(decoder: Decoder, options: EngineOptions) -> int:
     config, weight = decoder.config, decoder.head_weight
     if weight.is_cuda:
         budget, itemsize = 0.8 * torch.cuda.mem_get_info(weight.device)[0], weight.itemsize
     else:
         weights = sum(parameter.nbytes for parameter in decoder.parameters())
-        budget, itemsize = 0.4 * (available_memory() - weights), 4
+        budget, itemsize = 0.4 * (options.memory_share * available_memory() - weights), 4
     per_token = 2 * config.layers * config.kv_heads * config.head_dim * itemsize
-    return max(min(int(budget / per_token), max_sequences * config.context), BLOCK_TOKENS)
+    tokens = int(budget / per_token)
+    if tokens < min(config.context, _LEAST_KV_TOKENS):
+        raise UserError("too little memory is left for a KV cache: free some, or set --kv-tokens")
+    return min(tokens, options.max_sequences * config.context)

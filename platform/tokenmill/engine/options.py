@@ -1,8 +1,8 @@
 """How an engine is sized."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from tokenmill.errors import UserError
 
@@ -14,6 +14,7 @@ class EngineOptions(BaseModel):
     device: Literal["cpu", "cuda"] | None = None  # None: a GPU if there is one
     threads: PositiveInt | None = None  # None: every core
     kv_tokens: PositiveInt | None = None  # None: from the free memory
+    memory_share: Annotated[float, Field(gt=0, le=1)] = 1  # of a machine that replicas share
     step_tokens: PositiveInt = 512
     max_sequences: PositiveInt = 128
 

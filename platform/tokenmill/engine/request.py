@@ -15,7 +15,7 @@ class SamplingParams(BaseModel):
     max_tokens: Annotated[int, Field(ge=1)] | None = None  # None: until the context is full
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
     top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] = 0  # 0 or -1: all
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     seed: int | None = None
     ignore_eos: bool = False
 

@@ -1,6 +1,7 @@
 """Runs the decoder on a batch of chunks, through buffers that never move."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from tokenmill.engine.scheduler import Chunk
 from tokenmill.kernels.interface import BLOCK_TOKENS, PageMap
+from tokenmill.model.attention import LayerAttend
 from tokenmill.model.decoder import Decoder
 
 
@@ -27,8 +29,8 @@ class Runner:
         def decode(tokens: Tensor, positions: Tensor, owners: Tensor) -> Tensor:
             page_map = PageMap(positions.to(device), owners.to(device), tables.to(device))
 
-            def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-                return kernels.paged_attention(queries, keys, values, pages[layer], page_map)
+            def attend(layer: int) -> LayerAttend:
+                return partial(kernels.paged_attention, pages=pages[layer], page_map=page_map)
 
             return decoder(tokens.to(device), page_map.positions, attend).hidden
 

@@ -9,6 +9,7 @@ from tokenmill.engine.scheduler import Chunk
 from tokenmill.kernels.interface import Draws, Kernels
 
 _GREEDY_BELOW = 1e-6
+_SMALLEST_TOP_P = 1e-9  # keeps the best token alone
 _LARGEST_UNIFORM = 1 - 2**-24  # in fp32
 
 
@@ -26,7 +27,7 @@ class Sampler:
                 [p.temperature if p.temperature >= _GREEDY_BELOW else 0.0 for p in params]
             ),
             torch.tensor([max(p.top_k, 0) for p in params]),
-            torch.tensor([p.top_p for p in params]),
+            torch.tensor([max(p.top_p, _SMALLEST_TOP_P) for p in params]),
             torch.tensor([min(request.random.random(), _LARGEST_UNIFORM) for request in requests]),
         )
         return self._kernels.sample(logits, self._vocabulary, draws).tolist()

@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import ConfigDict, PositiveFloat
 
+from tokenmill.errors import UserError
+
 
 @dataclass(frozen=True)
 class RopeScaling:
@@ -44,6 +46,15 @@ class ModelConfig:
     experts: int = 0
     experts_per_token: int = 0
     normalize_routing: bool = False
+
+    def __post_init__(self) -> None:
+        # The CPU kernels check no bounds.
+        if min(self.width, self.layers, self.kv_heads, self.head_dim, self.context) < 1:
+            raise UserError("the model's sizes must be positive")
+        if self.heads % self.kv_heads:
+            raise UserError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
+        if self.experts and not 1 <= self.experts_per_token <= self.experts:
+            raise UserError(f"experts_per_token must be from 1 to experts ({self.experts})")
 
     @property
     def active_matmul_parameters(self) -> int:

@@ -1,7 +1,6 @@
 """The decoder that is trained, evaluated and served. T counts tokens, over all sequences."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,8 +14,8 @@ from tokenmill.model.mlp import Mlp
 from tokenmill.model.moe import MixtureOfExperts
 from tokenmill.model.rope import rope_frequencies
 
-# A LayerAttend that is first given the layer's index.
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# From a layer's index. Blocks never see the index, so they can share one compiled graph.
+Attend = Callable[[int], LayerAttend]
 
 
 class Decoded(NamedTuple):
@@ -74,7 +73,7 @@ class Decoder(nn.Module):
         else:
             rotation = kernels.rotation(positions, *rope_frequencies(self.config, x.device))
         for layer, block in enumerate(self.blocks):
-            x, routing = block(x, rotation, partial(attend, layer))
+            x, routing = block(x, rotation, attend(layer))
             if routing is not None:
                 routings.append(routing)
         return Decoded(kernels.normalize(x, self.final_norm), routings)

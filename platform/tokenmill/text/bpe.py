@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -24,6 +25,7 @@ _SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_LONG_WORD = re.compile(r"(\S{1000})")
 _CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
@@ -58,12 +60,16 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
+    # Merging takes time quadratic in a word's length, and a genome is one word.
     passages = (
-        text[start:end]
+        part
         for text in texts
         for start, end in itertools.pairwise([0, *word_ends(text), len(text)])
+        for part in _LONG_WORD.split(text[start:end])
     )
     backend.train_from_iterator(passages, trainer)
+    if backend.get_vocab_size() == MIN_VOCAB_SIZE < vocab_size:
+        raise UserError("the inputs hold no text to train a tokenizer on")
     settings = {
         # Under any other class, transformers swaps in that family's own normaliser.
         "tokenizer_class": "PreTrainedTokenizerFast",

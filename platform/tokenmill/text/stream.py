@@ -6,6 +6,7 @@ from tokenmill.engine.request import FinishReason
 from tokenmill.text.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 4
+_MAX_UNDECODED = 64
 
 
 class TextStream:
@@ -45,7 +46,8 @@ class TextStream:
     def _decode(self, force: bool) -> None:
         decode = self._tokenizer.decode
         text = decode(self._context + self._undecoded)[len(decode(self._context)) :]
-        if text.endswith("\ufffd") and not force:
+        # A real U+FFFD ends no character, so the wait has a limit.
+        if text.endswith("\ufffd") and not force and len(self._undecoded) < _MAX_UNDECODED:
             return
         if text:
             self._context = self._undecoded

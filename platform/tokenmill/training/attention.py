@@ -23,18 +23,20 @@ def document_attention(positions: Tensor, dtype: torch.dtype, flex: bool) -> Att
         def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key <= query) & (key >= starts[row, query.clamp(max=length - 1)])
 
-        block_mask = create_block_mask(sees, rows, None, length, length, positions.device)
+        # Compiled, it never holds a full mask.
+        create = torch.compile(create_block_mask) if positions.is_cuda else create_block_mask
+        block_mask = create(sees, rows, None, length, length, positions.device)
         attention = partial(flex_attention, block_mask=block_mask, enable_gqa=True)
     else:
         visible = (index <= index[:, None]) & (index >= starts[:, None, :, None])
         bias = torch.where(visible, 0, -torch.inf).to(dtype)
         attention = partial(_biased_attention, bias=bias)
 
-    def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         by_row = (x.unflatten(0, (rows, length)).transpose(1, 2) for x in (queries, keys, values))
         return attention(*by_row).transpose(1, 2).flatten(0, 1)
 
-    return attend
+    return lambda layer: attend
 
 
 def _biased_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:

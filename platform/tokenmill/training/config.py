@@ -90,7 +90,7 @@ class TrainSection(Section):
     clip_norm: PositiveFloat = 1
     schedule: Literal["wsd", "cosine"] = "wsd"
     warmup_steps: NonNegativeInt = 0
-    decay_share: Share = 0.7
+    decay_share: Share = 0.5
     final_rate_share: Share = 0
     balance_loss: NonNegativeFloat = 0.01
     router_z_loss: NonNegativeFloat = 0.001
@@ -100,6 +100,7 @@ class TrainSection(Section):
     workers: Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_worker_range)] | None = (
         None
     )
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
     expert_parallel: PositiveInt = 1
     micro_batch: PositiveInt | None = None  # rows

@@ -36,14 +36,19 @@ class Plan:
     data: Location
     shards: DataManifest
     model: ModelConfig
-    init: Location | None
+    init: str | None
+    init_fingerprint: str | None
     stop_tokens: list[int]
     train: TrainSection
 
     def resolved_config(self) -> dict[str, Any]:
         return {
             "data": {"path": str(self.data)},
-            "model": {"init": self.init and str(self.init), **dataclasses.asdict(self.model)},
+            "model": {
+                "init": self.init,
+                "init_fingerprint": self.init_fingerprint,
+                **dataclasses.asdict(self.model),
+            },
             "train": self.train.model_dump(mode="json"),
         }
 
@@ -56,7 +61,7 @@ def plan_run(config: Config) -> Plan:
         raise UserError("data.path: required. Name a folder that `tokenmill data build` wrote")
     data = Location.of(config.data.path)
     shards, tokenizer = DataManifest.read(data), Tokenizer.load(data / TOKENIZER_FOLDER)
-    length, init = config.train.sequence_length, None
+    length, init, init_fingerprint = config.train.sequence_length, None, None
     if config.model.init is None:
         # Padded: matrix kernels are faster on such sizes.
         vocab_size = tokenizer.vocab_size + -tokenizer.vocab_size % 64
@@ -71,14 +76,15 @@ def plan_run(config: Config) -> Plan:
                 f"build them again with --tokenizer {config.model.init}"
             )
         model = _continued_shape(config.model, source.config, length)
-        init, stop_tokens = source.location, sorted(source.stop_tokens)
+        init, init_fingerprint = source.source, source.weights_fingerprint()
+        stop_tokens = sorted(source.stop_tokens)
     family_of(model)
     train = derive_training(config.train, model, pretrained=init is not None)
     _check_expert_parallel(train, model)
     folder = Location.of(config.run.dir)
     if folder.exists() and not folder.is_folder():
         raise UserError(f"run.dir: {folder} is a file, not a folder")
-    return Plan(config.run, folder, data, shards, model, init, stop_tokens, train)
+    return Plan(config.run, folder, data, shards, model, init, init_fingerprint, stop_tokens, train)
 
 
 def _continued_shape(section: ModelSection, model: ModelConfig, length: int) -> ModelConfig:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from tokenmill.errors import UserError
 from tokenmill.model.config import ModelConfig
 from tokenmill.training.config import ModelSection, TrainSection
 
@@ -26,10 +25,6 @@ def derive_shape(model: ModelSection, vocab_size: int, context: int | None) -> M
     heads = model.heads or max(width // head_dim, 1)
     kv_heads = model.kv_heads or heads // math.gcd(heads, 4 if heads >= 16 else 2)
     top_k = model.experts_per_token if model.experts else 0
-    if heads % kv_heads:
-        raise UserError(f"model.kv_heads ({kv_heads}) must divide model.heads ({heads})")
-    if top_k > model.experts:
-        raise UserError(f"model.experts_per_token ({top_k}) exceeds model.experts")
     return ModelConfig(
         vocab_size=vocab_size,
         context=context or default_sequence_length(width),
@@ -79,8 +74,8 @@ def _rates(train: TrainSection, width: int, pretrained: bool) -> dict[str, Any]:
         }
     return {
         # Muon's step has a fixed spectral norm, so its rate carries across widths. Adam's grows.
-        "learning_rate": 0.02 if muon else 0.5 / width,
+        "learning_rate": 0.03 if muon else 0.5 / width,
         "embedding_rate": 0.3 * math.sqrt(256 / width),
         "head_rate": 2 / width,
-        "warmup_steps": 0 if muon else 20,
+        "warmup_steps": 10 if muon else 20,
     }

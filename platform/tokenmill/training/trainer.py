@@ -78,13 +78,16 @@ class Trainer:
         }
 
     @torch.no_grad()
-    @torch.compiler.set_stance("force_eager")  # too little work to repay another graph
     def validate(self) -> dict[str, Any]:
         objective = self._objective
         if not (batches := objective.validation_batches()):
             return {}
         counts = objective.counts(batches) | {"bytes": torch.tensor(objective.label_bytes(batches))}
-        sums = _total(self.model.forward(batch) for batch in batches)
+        # On a CPU this is too little work to repay another graph. A GPU's attention needs one.
+        with torch.compiler.set_stance(
+            "default" if self._ranks.device.type == "cuda" else "force_eager"
+        ):
+            sums = _total(self.model.forward(batch) for batch in batches)
         return objective.validation_metrics(self._ranks.sum(sums), self._ranks.sum(counts))
 
     @torch.no_grad()
@@ -136,7 +139,7 @@ class Trainer:
             self.model.optimizer.updates = int(state["updates"])
             self.guard = SpikeGuard(plan.train, state["usual_norm"], int(state["skipped_in_a_row"]))
         elif plan.init is not None:
-            self.model.load_weights(read_parameters(ModelFolder.open(str(plan.init))))
+            self.model.load_weights(read_parameters(ModelFolder.open(plan.init)))
         else:
             self.model.load_weights(initial_parameters(plan.model, plan.train.seed))
 

@@ -123,11 +123,18 @@ class ZeroModel:
         if self._stage == 3:
             self.forward.empty_partition_cache()
 
-    def head_gathered(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def head_gathered(self) -> Iterator[None]:
         """For using the head outside a forward pass."""
-        return deepspeed.zero.GatheredParameters(
-            [self.decoder.head_weight], enabled=self._stage == 3
-        )
+        weight: Any = self.decoder.head_weight
+        with deepspeed.zero.GatheredParameters([weight], enabled=self._stage == 3):
+            # Without a user of its own, a tied head is released once the embedding has run.
+            users = getattr(weight, "ds_active_sub_modules", set())
+            users.add(-1)
+            try:
+                yield
+            finally:
+                users.discard(-1)
 
     def close(self) -> None:
         self.forward.destroy()

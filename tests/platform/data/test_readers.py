@@ -24,6 +24,12 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     assert contents(tmp_path / "a.jsonl") == [TEXT, TEXT]
 
 
+def test_valid_utf8_is_never_taken_for_anything_else(tmp_path):
+    for text in ("__all__ = {}  # §§ ||| — $$$ ^^^\n", "x=[[1,2],[3,4]];;;Erdős<>{}|~\n"):
+        (tmp_path / "a.txt").write_text(text, "utf-8")
+        assert contents(tmp_path / "a.txt") == [text]
+
+
 def test_only_a_newline_ends_a_row(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "one\u2028two\u0085three"}\n')
     assert contents(tmp_path / "a.jsonl") == ["one\u2028two\u0085three"]
@@ -61,6 +67,8 @@ def test_folders_globs_and_files_name_each_file_once(tmp_path, caplog):
     for name in ("b.txt", "sub/a.MD", "code.py", ".git/x.txt", "run/metrics.jsonl", "[1].txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("x")
+    (tmp_path / "tub").symlink_to("sub")
+    assert len(find_sources([f"{tmp_path}/[bs]*"])) == 2
     inputs = [str(tmp_path), f"{tmp_path}/*.py", f"{tmp_path}/[1].txt"]
     found = find_sources(inputs, exclude=Location.of(tmp_path / "run"))
     assert [source.location.name for source in found] == ["[1].txt", "b.txt", "code.py", "a.MD"]

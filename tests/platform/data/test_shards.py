@@ -9,11 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import build, sentences, write_jsonl
+from tokenmill.data.build import build_shards
 from tokenmill.data.inspection import decoded_rows
 from tokenmill.data.order import WINDOW_SHARDS, SampleOrder
 from tokenmill.data.packing import NO_LABEL, PackedText
 from tokenmill.data.shards import DataManifest, Shard, TokenRow, write_shard
-from tokenmill.errors import UserError
+from tokenmill.data.sources import find_sources
+from tokenmill.errors import InUse, UserError
 from tokenmill.storage import Location
 
 
@@ -79,6 +81,9 @@ def test_rebuilding(tmp_path, tokenizer, corpus):
     assert DataManifest.read(Location.of(out)) == first
 
     write_jsonl(corpus, [{"text": text} for text in sentences(50, seed=9)])
+    with pytest.raises(InUse):
+        build_shards(find_sources([str(corpus)]), tokenizer, Location.of(out), 0.05, in_use=True)
+    assert {file.name for file in out.glob("*.arrow")} == {shard.file for shard in first.shards}
     second = build([corpus], tokenizer, out)
     assert second.fingerprint != first.fingerprint
     assert {file.name for file in out.glob("*.arrow")} == {shard.file for shard in second.shards}

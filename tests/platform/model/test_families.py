@@ -95,7 +95,7 @@ def test_rope_angles_stay_fp32_in_a_bf16_model(tmp_path, tokenizer):
 
     model = ModelFolder.open(save_stock(stock_model("qwen3"), tokenizer, tmp_path))
     decoder, positions = load_decoder(model, Watching()).bfloat16(), torch.tensor([4097, 4098])
-    decoder(positions % 7, positions, lambda layer, queries, keys, values: queries)
+    decoder(positions % 7, positions, lambda layer: lambda queries, keys, values: queries)
     angles = positions[:, None].double() * rope_frequencies(model.config, positions.device)[0]
     assert_close(seen[0][:, 0], angles.cos().float(), atol=5e-4, rtol=0)
 
@@ -104,6 +104,6 @@ def test_flex_attention_sees_what_the_mask_does():
     positions = torch.tensor([[*range(100), *range(50)], [*range(3), *range(147)]])
     queries, (keys, values) = torch.randn(300, 4, 16), torch.randn(2, 300, 2, 16)
     with pytest.warns(UserWarning, match="without torch.compile"):
-        flex = document_attention(positions, torch.float32, flex=True)(0, queries, keys, values)
-    masked = document_attention(positions, torch.float32, flex=False)(0, queries, keys, values)
+        flex = document_attention(positions, torch.float32, flex=True)(0)(queries, keys, values)
+    masked = document_attention(positions, torch.float32, flex=False)(0)(queries, keys, values)
     assert_close(flex, masked)

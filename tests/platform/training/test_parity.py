@@ -196,7 +196,7 @@ def test_offload_and_activation_checkpointing(check, two, stage):
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_tied_head(check, two, stage):
-    check(two, "tied", "muon", zero_stage=stage)
+    check(two, "tied", "muon", zero_stage=stage, sample_prompts=["At"])
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -217,6 +217,14 @@ def test_small_buckets_and_files(check, two, stage):
 @pytest.mark.parametrize(("shape", "stage"), [("dense", 3), ("moe", 2)])
 def test_compiled_blocks(check, two, shape, stage):
     check(two, shape, "muon", zero_stage=stage, compile=True)
+
+
+def test_bf16_with_split_and_offloaded_experts(check, two):
+    layout = {"expert_parallel": 2, "workers": 2, "offload_optimizer": True}
+    plan = check(two, "moe", "muon", precision="bf16", tolerance=0.25, **layout)
+    # Near ties in the router fall either way in bf16, which moves gradients far more than losses.
+    losses = [row["loss"] for row in read_metrics(plan.folder)]
+    assert losses == pytest.approx(plain_run(plan)[0], rel=1e-2)
 
 
 @pytest.mark.parametrize("stage", range(4))

@@ -115,6 +115,16 @@ def test_other_data_is_refused_and_more_steps_are_not(shards, whole, tokenizer, 
     assert check_resume(plan_for(whole, shards, MOE, **SHORT | {"steps": 20})) == 12
 
 
+def test_another_initial_model_is_refused(one, shards, tokenizer, tmp_path):
+    stock = stock_model("llama")
+    init = {"init": save_stock(stock, tokenizer, tmp_path / "init")}
+    one.train(plan_for(tmp_path / "run", shards, init, **SHORT), stop_at=1)
+    stock.apply(lambda module: getattr(module, "reset_parameters", int)())
+    save_stock(stock, tokenizer, tmp_path / "init")
+    with pytest.raises(UserError, match="init_fingerprint"):
+        check_resume(plan_for(tmp_path / "run", shards, init, **SHORT))
+
+
 def test_shards_of_another_tokenizer_are_refused(shards, tmp_path):
     init = save_stock(stock_model("llama"), train_bpe(sentences(9), 300), tmp_path)
     with pytest.raises(UserError, match="another tokenizer"):
