@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from tokenmill.data.order import SampleOrder
 from tokenmill.data.packing import NO_LABEL, PackedText
-from tokenmill.machine import available_cores
+from tokenmill.machine import available_cores, stop_preempting
 from tokenmill.model.families import write_config
 from tokenmill.training.config import Config
 from tokenmill.training.execution import choose_execution
@@ -188,6 +188,7 @@ def main():
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if GPU:
         torch.cuda.set_device(rank)
+    stop_preempting()
     dist.init_process_group(
         "nccl" if GPU else "gloo", f"file://{folder}/group", rank=rank, world_size=world
     )

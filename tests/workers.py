@@ -7,11 +7,14 @@ import traceback
 
 import cloudpickle
 
+from tokenmill.machine import stop_preempting
+
 
 def _serve(rank, world, store, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(world))
     import torch
 
+    stop_preempting()
     torch.set_num_threads(1)
     torch.distributed.init_process_group(
         "gloo", f"file://{store}", datetime.timedelta(seconds=120), world, rank

@@ -27,13 +27,13 @@ class Crew:
 
 
 def choose_crew(train: TrainSection, nodes: Nodes, can_grow: bool) -> Crew:
-    """The workers share out the cores. A cluster that `can_grow` may be asked for more than it has."""
+    """Workers share out the cores. A cluster that `can_grow` may be asked for more than it has."""
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     gpu = gpus > 0 if train.device == "auto" else train.device == "cuda"
     least, most = train.workers or [max(gpus, 1) if gpu else 1] * 2
     if gpu and least > gpus and not can_grow:
         raise UserError(
-            f"training needs {least} GPUs and there are {gpus}: change train.workers or train.device"
+            f"training needs {least} GPUs and there are {gpus}: see train.workers, train.device"
         )
     if gpu:
         shares = [node.get("CPU", 1) / node["GPU"] for node in nodes if "GPU" in node]

@@ -26,6 +26,9 @@ PRIVATE_ENVIRONMENT = {
 }
 _TUNING = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
+    "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
+    # Otherwise Ray's agents outlive a killed command by a minute.
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_LOG_TO_STDERR": "0",

@@ -117,7 +117,13 @@ class _Attempt:
         if "warning" in event:
             log.warning("%s", event["warning"])
             return
-        row, self._workers = event["row"], event["row"]["workers"]
+        row = event["row"]
+        if row["workers"] != self._workers:
+            self._workers = row["workers"]
+            device = "GPU" if self._crew.gpu else "CPU"
+            log.info(
+                "Running on %d worker%s (%s)", self._workers, "s" * (self._workers > 1), device
+            )
         if "skipped" in row:
             log.warning("Skipped step %d: %s", row["step"], row["skipped"])
         if "validation_loss" in row:

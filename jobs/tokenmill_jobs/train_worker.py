@@ -12,6 +12,7 @@ from ray.train.torch.config import TorchConfig, _set_torch_distributed_env_vars,
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tokenmill.errors import UserError
+from tokenmill.machine import stop_preempting
 from tokenmill.training.execution import choose_execution
 from tokenmill.training.plan import Plan
 
@@ -89,6 +90,7 @@ class _FileBackend(_TorchBackend):
 
 
 def _join_group(store: str) -> None:
+    stop_preempting()
     context, gpu = ray.train.get_context(), bool(ray.get_gpu_ids())
     torch.distributed.init_process_group(
         "nccl" if gpu else "gloo",

@@ -1,9 +1,11 @@
 """What this process may use, within its container's limits."""
 
+import contextlib
 import ctypes
 import math
 import os
 import platform
+import sys
 from pathlib import Path
 
 import psutil
@@ -35,3 +37,11 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
+def stop_preempting() -> None:
+    """For this thread and those it starts. Otherwise gloo's polling thread, on waking, takes the
+    core from the very thread it waits for, and a small collective is five times slower."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # some sandboxes forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

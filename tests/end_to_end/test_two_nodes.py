@@ -1,8 +1,10 @@
 """Two Ray nodes with the shards and the run folder behind an S3 API, and on no disk of theirs."""
 
 import contextlib
+import itertools
 import os
 import secrets
+import signal
 import subprocess
 import sys
 
@@ -19,7 +21,12 @@ from tokenmill.checkpoint.manifest import newest_checkpoint
 from tokenmill.storage import Location
 from tokenmill_jobs.launcher import PRIVATE_ENVIRONMENT
 
-SETTINGS = {"steps": 120, "sequence_length": 32, "batch_size": 8, "sample_prompts": []}
+# Constant, low rates: the run ends when we stop it, and rounding does not grow into divergence.
+SETTINGS = {
+    **{"steps": 10**6, "checkpoint_every": 10**6, "decay_share": 0, "compile": False},
+    **dict.fromkeys(["learning_rate", "embedding_rate", "head_rate"], 2e-4),
+    **{"sequence_length": 32, "batch_size": 8, "sample_prompts": []},
+}
 
 # Each line on stdin is one order about the second node.
 CLUSTER = """
@@ -75,7 +82,7 @@ def cluster(bucket, tmp_path):
         yield environment | {"RAY_ADDRESS": address}, process.stdin
 
 
-def test_a_run_on_s3_saves_on_notice_and_survives_losing_a_node(
+def test_a_run_on_s3_saves_on_notice_loses_a_node_and_gains_one(
     tokenmill, bucket, cluster, shards, tmp_path
 ):
     environment, orders = cluster
@@ -93,16 +100,18 @@ def test_a_run_on_s3_saves_on_notice_and_survives_losing_a_node(
     job = tokenmill("train", "tiny", *arguments, "run.wandb=disabled", environment=environment)
     job.wait_for(lambda: "Training " in job.stderr)
     orders.write("notice\n")
-    # No checkpoint is due before the end, so this one answers the notice.
-    saved_step = wait_until(lambda: newest_checkpoint(run))[1].step
+    wait_until(lambda: newest_checkpoint(run))  # none is due, so this one answers the notice
     orders.write("remove\n")
-    job.finish()
-    assert saved_step < SETTINGS["steps"]
+    job.wait_for(lambda: "1 worker" in job.stderr)
+    orders.write("add\n")
+    job.wait_for(lambda: job.stderr.count("2 workers") == 2)
+    job.finish(status=130, send=signal.SIGINT)
 
+    rows = read_metrics(run)
+    assert [count for count, _ in itertools.groupby(row["workers"] for row in rows)] == [2, 1, 2]
     with contextlib.closing(Workers(1, tmp_path / "store")) as worker:
-        worker.train(plan_for(tmp_path / "whole", shards, {"size": 1}, **SETTINGS))
-    rows, whole = read_metrics(run), read_metrics(tmp_path / "whole")
-    assert (rows[0]["workers"], rows[-1]["workers"]) == (2, 1)
+        worker.train(plan_for(tmp_path / "whole", shards, {"size": 1}, **SETTINGS), len(rows))
+    whole = read_metrics(tmp_path / "whole")
     assert [row["loss"] for row in rows] == pytest.approx([row["loss"] for row in whole], rel=1e-4)
     model = ModelFolder.open(str(run))
     assert len(dict(read_parameters(model))) > 10

@@ -129,7 +129,7 @@ class ZeroModel:
         weight: Any = self.decoder.head_weight
         with deepspeed.zero.GatheredParameters([weight], enabled=self._stage == 3):
             # Without a user of its own, a tied head is released once the embedding has run.
-            users = getattr(weight, "ds_active_sub_modules", set())
+            users: set[int] = getattr(weight, "ds_active_sub_modules", set())
             users.add(-1)
             try:
                 yield
