@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenmill.kernels.reference import ReferenceKernels
@@ -15,6 +16,8 @@ from tokenmill.kernels.reference import ReferenceKernels
 # SSE4a is AMD's alone. Decided by the processor, not by timing, so a resumed run rounds as before.
 _CAPABILITIES: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 FASTER_HERE = bool(_CAPABILITIES.get("sse4a") and _CAPABILITIES.get("avx512_f"))
+
+_ROW_MULTIPLE = 32  # oneDNN generates code for each shape that it has not seen lately
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -66,8 +69,16 @@ class OneDnnKernels(ReferenceKernels):
         fused = _Linear.apply(x, torch.cat([layer.weight for layer in layers]))
         return fused.split([layer.out_features for layer in layers], dim=1)
 
-    def grouped_linear(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        if not _suits(x):
-            return super().grouped_linear(x, weights, ends)
-        groups = x.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
-        return torch.cat([_Linear.apply(*pair) for pair in zip(groups, weights, strict=True)])
+    def run_experts(
+        self, rows: Tensor, choices: Tensor, gate: Tensor, up: Tensor, down: Tensor
+    ) -> Tensor:
+        if not _suits(rows):
+            return super().run_experts(rows, choices, gate, up, down)
+        # An expert at a time, while its activations are in cache.
+        groups = rows.split(choices.bincount(minlength=len(gate)).tolist())
+        outputs = []
+        for x, gate_and_up, own_down in zip(groups, torch.cat([gate, up], 1), down, strict=True):
+            padded = F.pad(x, (0, 0, 0, -len(x) % _ROW_MULTIPLE))
+            inner = self.swiglu(*_Linear.apply(padded, gate_and_up).chunk(2, dim=1))
+            outputs.append(_Linear.apply(inner, own_down)[: len(x)])
+        return torch.cat(outputs)

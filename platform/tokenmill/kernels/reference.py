@@ -64,11 +64,11 @@ class ReferenceKernels:
         """Each row through the expert it chose. `choices` is sorted."""
         experts = torch.arange(len(gate), device=rows.device)
         ends = torch.searchsorted(choices, experts, right=True, out_int32=True)
-        linear = self.grouped_linear
-        return linear(self.swiglu(linear(rows, gate, ends), linear(rows, up, ends)), down, ends)
 
-    def grouped_linear(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
+        def linear(x: Tensor, weights: Tensor) -> Tensor:
+            return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
+
+        return linear(self.swiglu(linear(rows, gate), linear(rows, up)), down)
 
     def kv_pages(self, blocks: int, kv_heads: int, head_dim: int, like: Tensor) -> KvPages:
         return KvPages(*like.new_empty(2, blocks, BLOCK_TOKENS, kv_heads, head_dim))
