@@ -1,6 +1,7 @@
 """The `tokenmill` command. Each verb imports what it needs, so that help is instant."""
 
 import enum
+import io
 import itertools
 import os
 import shutil
@@ -232,6 +233,8 @@ def _before_any_command(context: typer.Context) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (UserError, OSError, JobFailed) as error:

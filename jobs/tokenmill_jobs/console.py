@@ -19,10 +19,19 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 class _ConsoleHandler(logging.Handler):
+    """The driver and each restarted worker make the same checks, so a warning shows only once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(
-            record.getMessage(), style="yellow" if record.levelno > logging.INFO else None
-        )
+        message = record.getMessage()
+        if record.levelno <= logging.INFO:
+            console.print(message)
+        elif message not in self._warned:
+            self._warned.add(message)
+            console.print(message, style="yellow")
 
 
 def show_logs() -> None:

@@ -40,7 +40,9 @@ def run_training(launcher: Launcher, plan: Plan) -> Location:
             if failure and attempts >= _ATTEMPTS_WITHOUT_PROGRESS:
                 raise JobFailed(f"training failed {attempts} times after step {step}:\n{failure}")
             if failure:
-                log.warning("A worker failed. Resuming from step %d", step)
+                log.warning(
+                    "A worker failed. Resuming from step %d (attempt %d)", step, attempts + 1
+                )
     point = plan.resume_point()
     assert point is not None
     return point[0]

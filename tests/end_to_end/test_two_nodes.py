@@ -23,9 +23,14 @@ from tokenmill_jobs.launcher import PRIVATE_ENVIRONMENT
 
 # Constant, low rates: the run ends when we stop it, and rounding does not grow into divergence.
 SETTINGS = {
-    **{"steps": 10**6, "checkpoint_every": 10**6, "decay_share": 0, "compile": False},
+    "steps": 10**6,
+    "checkpoint_every": 10**6,
+    "decay_share": 0,
     **dict.fromkeys(["learning_rate", "embedding_rate", "head_rate"], 2e-4),
-    **{"sequence_length": 32, "batch_size": 8, "sample_prompts": []},
+    "compile": False,
+    "sequence_length": 32,
+    "batch_size": 8,
+    "sample_prompts": [],
 }
 
 # Each line on stdin is one order about the second node.

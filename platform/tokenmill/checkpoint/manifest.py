@@ -15,6 +15,13 @@ TRAINING_STATE = "training"  # holds PARAMETER/master, and PARAMETER/KIND for op
 MASTER = "master"
 
 
+class RunManifest(Manifest):
+    """Says that the metrics and checkpoints beside it are ours to rewrite and prune."""
+
+    KIND: ClassVar[str] = "run"
+    FORMAT: ClassVar[int] = 1
+
+
 class CheckpointManifest(Manifest):
     KIND: ClassVar[str] = "checkpoint"
     FORMAT: ClassVar[int] = 1

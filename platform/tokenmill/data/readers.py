@@ -47,8 +47,10 @@ def read_text(file: Location) -> str:
     except UnicodeDecodeError:
         if match := charset_normalizer.from_bytes(data, cp_isolation=_OTHER_ENCODINGS).best():
             text = str(match)
-    if text is None or "\0" in text:
+    if text is None:
         raise UserError(f"{file} is not UTF-8, UTF-16 or Windows-1252 text: save it as UTF-8")
+    if "\0" in text:
+        raise UserError(f"{file} holds NUL characters: remove them, or save it as UTF-8 text")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -69,7 +71,8 @@ def _parse_row(line: str, origin: str) -> Document:
     try:
         row = _Row.model_validate_json(line)
     except ValidationError as error:
-        raise UserError(f"{origin}: {describe_invalid(error.errors())}") from None
+        problem = describe_invalid(error.errors()).replace("at line 1 column", "at column")
+        raise UserError(f"{origin}: {problem}. Each line must be one JSON object") from None
     if row.messages is not None and row.text is None:
         return Document(origin, row.messages)
     if row.text is not None and row.messages is None:

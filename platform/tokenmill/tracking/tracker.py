@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+from tokenmill.checkpoint.manifest import RunManifest
 from tokenmill.tracking.metrics import MetricsFile
 from tokenmill.tracking.wandb_run import WandbRun
 from tokenmill.training.plan import Plan
@@ -11,6 +12,8 @@ class Tracker:
     """Only the `active` one, on the first rank, does anything."""
 
     def __init__(self, plan: Plan, resumed_step: int, active: bool) -> None:
+        if active:
+            RunManifest().write(plan.folder)
         self._file = MetricsFile(plan.folder, resumed_step) if active else None
         self._wandb = WandbRun(plan) if active and plan.run.wandb != "disabled" else None
 

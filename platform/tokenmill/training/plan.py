@@ -5,8 +5,14 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from tokenmill.artifacts import MANIFEST
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.checkpoint.manifest import CheckpointManifest, newest_checkpoint
+from tokenmill.checkpoint.manifest import (
+    CHECKPOINTS,
+    CheckpointManifest,
+    RunManifest,
+    newest_checkpoint,
+)
 from tokenmill.data.shards import TOKENIZER_FOLDER, DataManifest
 from tokenmill.errors import UserError
 from tokenmill.model.config import ModelConfig
@@ -14,6 +20,7 @@ from tokenmill.model.families import family_of
 from tokenmill.storage import Location
 from tokenmill.text.bpe import TURN_END
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.tracking.metrics import METRICS
 from tokenmill.training.config import Config, ModelSection, RunSection, TrainSection
 from tokenmill.training.sizing import derive_shape, derive_training
 
@@ -117,6 +124,11 @@ def _check_expert_parallel(train: TrainSection, model: ModelConfig) -> None:
 def check_resume(plan: Plan) -> int:
     """The step that the run folder has reached. Refuses to mix two different runs in it."""
     point = plan.resume_point()
+    if RunManifest.find(plan.folder) is None:
+        # Checkpoints that were copied here alone are still ours.
+        for name in (MANIFEST,) if point else (MANIFEST, METRICS, CHECKPOINTS):
+            if (plan.folder / name).exists():
+                raise UserError(f"{plan.folder / name} is not a run's: choose another run.dir")
     if point is None:
         return 0
     saved, now = point[1], plan.resolved_config()

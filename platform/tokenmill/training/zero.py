@@ -120,8 +120,6 @@ class ZeroModel:
             else:
                 first = self._first_element(name)
                 parameter.view(-1).copy_(whole.reshape(-1)[first : first + parameter.numel()])
-        if self._stage == 3:
-            self.forward.empty_partition_cache()
 
     @contextlib.contextmanager
     def head_gathered(self) -> Iterator[None]:

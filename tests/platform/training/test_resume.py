@@ -14,7 +14,9 @@ from tests.helpers import (
     stock_model,
 )
 from tokenmill.errors import UserError
+from tokenmill.model.decoder import Block, empty_decoder
 from tokenmill.text.bpe import train_bpe
+from tokenmill.training.fragments import Fragment
 from tokenmill.training.plan import check_resume
 
 MOE = {"size": 1, "experts": 4}
@@ -113,6 +115,47 @@ def test_other_data_is_refused_and_more_steps_are_not(shards, whole, tokenizer, 
     with pytest.raises(UserError, match="not what it was trained on"):
         check_resume(plan_for(whole, tmp_path / "other", MOE, **SHORT))
     assert check_resume(plan_for(whole, shards, MOE, **SHORT | {"steps": 20})) == 12
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "checkpoints/step-00000001/weights.pt"])
+def test_another_tools_folder_is_left_alone(shards, tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("theirs")
+    for folder in (tmp_path, shards):
+        with pytest.raises(UserError, match=r"another run\.dir"):
+            check_resume(plan_for(folder, shards, MOE, **SHORT))
+
+
+def test_at_stage_3_no_rank_gathers_more_than_one_block(two, shards, tmp_path):
+    """While it initialises, trains, saves and loads."""
+    plan = plan_for(tmp_path, shards, {"size": 1, "layers": 8}, **SHORT | {"zero_stage": 3})
+    bound = sum(p.numel() for p in empty_decoder(plan.model).blocks[0].parameters())
+
+    def watch(patch):
+        blocks, build = [], Block.__init__
+
+        def checking(function):
+            def checked(*arguments):
+                # A parameter that is not gathered has no elements.
+                assert sum(p.numel() for block in blocks for p in block.parameters()) <= bound
+                return function(*arguments)
+
+            return checked
+
+        def build_and_note(block, *arguments):
+            build(block, *arguments)
+            if not block.mlp_norm.weight.is_meta:
+                blocks.append(block)
+
+        patch.setattr(Block, "__init__", checking(build_and_note))
+        for owner, method in [(Block, "forward"), (Fragment, "gather"), (Fragment, "assign")]:
+            patch.setattr(owner, method, checking(getattr(owner, method)))
+
+    two.train(plan, stop_at=2, prepare=watch)
+    two.train(plan, stop_at=4, prepare=watch)
+    whole_copies = plan_for(tmp_path, shards, {"size": 1, "layers": 8}, **SHORT)
+    with pytest.raises(AssertionError):
+        two.train(whole_copies, prepare=watch)
 
 
 def test_another_initial_model_is_refused(one, shards, tokenizer, tmp_path):
