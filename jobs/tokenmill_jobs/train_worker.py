@@ -1,4 +1,4 @@
-"""What runs on each Ray Train worker, and the mailbox through which it talks to the driver."""
+"""What runs on each Ray Train worker."""
 
 import logging
 import os
@@ -9,7 +9,6 @@ import ray
 import ray.train
 import torch
 from ray.train.torch.config import TorchConfig, _set_torch_distributed_env_vars, _TorchBackend
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tokenmill.errors import UserError
 from tokenmill.machine import stop_preempting
@@ -17,27 +16,6 @@ from tokenmill.training.execution import choose_execution
 from tokenmill.training.plan import Plan
 
 _SECONDS_BETWEEN_LOOKS = 1.0
-
-
-class _Mailbox:
-    def __init__(self) -> None:
-        self._events: list[dict[str, Any]] = []
-        self._stop = False
-
-    def post(self, event: dict[str, Any]) -> bool:
-        """Returns whether the driver wants the run stopped."""
-        self._events.append(event)
-        return self._stop
-
-    def collect(self, stop: bool) -> list[dict[str, Any]]:
-        events, self._events, self._stop = self._events, [], stop
-        return events
-
-
-def new_mailbox() -> Any:
-    """On the driver's node, so that it outlives any worker's."""
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return ray.remote(_Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
 
 
 class _LogsToDriver(logging.Handler):

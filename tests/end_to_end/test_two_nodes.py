@@ -79,7 +79,12 @@ def bucket(monkeypatch):
 
 @pytest.fixture
 def cluster(bucket, tmp_path):
-    environment = PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
+    environment = PRIVATE_ENVIRONMENT | {
+        "RAY_AUTH_TOKEN": secrets.token_hex(16),
+        # So that Ray notices a dead node in seconds.
+        "RAY_health_check_period_ms": "1000",
+        "RAY_health_check_failure_threshold": "3",
+    }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     command = [sys.executable, "-c", CLUSTER]
     with subprocess.Popen(command, env=os.environ | environment, cwd=tmp_path, **pipes) as process:

@@ -1,0 +1,138 @@
+"""One launch of the workers on Ray Train: it shows their progress and tells them when to stop."""
+
+import logging
+import signal
+import threading
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any
+
+import ray
+from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+
+from tokenmill.errors import UserError
+from tokenmill.training.plan import Plan, check_resume
+from tokenmill_jobs.console import progress_bar
+from tokenmill_jobs.crew import Crew
+from tokenmill_jobs.launcher import Interrupted, interrupt, on_stop_signals
+from tokenmill_jobs.mailbox import new_mailbox
+from tokenmill_jobs.train_worker import FileRendezvous, run_worker
+
+log = logging.getLogger(__name__)
+logging.getLogger("ray.train").setLevel(logging.ERROR)
+
+# Ray reports free resources a moment late, so room must last this many looks to count.
+_LOOKS_BEFORE_GROWING = 8
+
+
+def _free_seats(crew: Crew) -> int:
+    state = ray._private.state.state
+    free, draining = state.available_resources_per_node(), state.get_draining_nodes()
+    return crew.seats([resources for node, resources in free.items() if node not in draining])
+
+
+class Attempt:
+    """Its size is fixed. Ray's elastic groups would resize without a save, and on stale counts."""
+
+    def __init__(self, plan: Plan, crew: Crew, step: int) -> None:
+        self._plan, self._crew, self._first_step = plan, crew, step
+        self._workers = min(max(_free_seats(crew), crew.least), crew.most)
+        self._signal: int | None = None
+        self._stepping = False
+        self._looks_with_room = 0
+        self._validation = ""
+
+    def run(self, embedded: bool) -> BaseException | None:
+        """Returns the failure, if a worker or its node had one."""
+        mailbox = new_mailbox()
+        with progress_bar("Training", self._plan.train.steps, self._first_step) as show:
+            fitting = _in_background(self._trainer(mailbox, embedded).fit)
+            with on_stop_signals(self._on_signal):
+                done = False
+                while not done:
+                    done = not wait([fitting], timeout=0.25).not_done
+                    stop = self._signal is not None or self._can_grow()
+                    for event in ray.get(mailbox.collect.remote(stop)):
+                        self._handle(event, show)
+        ray.kill(mailbox)
+        (self._plan.folder / ".ray").delete()
+        if self._signal is not None:
+            log.info("Stopped. The same command resumes from step %d", check_resume(self._plan))
+            raise Interrupted(self._signal)
+        failure = fitting.exception()
+        if isinstance(failure, ControllerError) and isinstance(
+            failure.controller_failure, WorkerGroupStartupTimeoutError
+        ):
+            log.warning("Waiting for room for %d workers in the cluster", self._workers)
+            return None
+        return failure
+
+    def _trainer(self, mailbox: Any, embedded: bool) -> Any:
+        # Ray Train checks that every worker can write here. It stores none of our state.
+        scratch, crew = self._plan.folder / ".ray", self._crew
+        return TorchTrainer(
+            run_worker,
+            train_loop_config={"plan": self._plan, "mailbox": mailbox, "gpu": crew.gpu},
+            torch_config=FileRendezvous() if embedded else None,
+            scaling_config=ScalingConfig(
+                num_workers=self._workers, use_gpu=crew.gpu, resources_per_worker=crew.resources
+            ),
+            run_config=RunConfig(
+                name=uuid.uuid4().hex,
+                storage_path=scratch.path,
+                storage_filesystem=scratch.filesystem,
+                failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+            ),
+        )
+
+    def _can_grow(self) -> bool:
+        if self._looks_with_room < _LOOKS_BEFORE_GROWING:
+            wanted = self._stepping and self._workers < self._crew.most
+            has_room = wanted and _free_seats(self._crew) > 0
+            self._looks_with_room = self._looks_with_room + 1 if has_room else 0
+        return self._looks_with_room == _LOOKS_BEFORE_GROWING
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        # Only a second Ctrl-C insists: schedulers often send SIGTERM twice.
+        if not self._stepping or (self._signal is not None and number == signal.SIGINT):
+            interrupt(number)
+        if self._signal is None:
+            log.info("Saving a checkpoint. Press Ctrl-C again to stop without it")
+        self._signal = number
+
+    def _handle(self, event: dict[str, Any], show: Callable[[int, str], None]) -> None:
+        if "error" in event:
+            raise UserError(event["error"])
+        if "warning" in event:
+            log.warning("%s", event["warning"])
+            return
+        row = event["row"]
+        if not self._stepping:
+            self._stepping = True
+            device = "GPU" if self._crew.gpu else "CPU"
+            log.info(
+                "Running on %d worker%s (%s)", self._workers, "s" * (self._workers > 1), device
+            )
+        if "skipped" in row:
+            log.warning("Skipped step %d: %s", row["step"], row["skipped"])
+        if "validation_loss" in row:
+            self._validation = f", validation {row['validation_loss']:.3f}"
+        note = f"loss {row['loss']:.3f}{self._validation}, {row['tokens_per_s']:,.0f} tokens/s"
+        show(row["step"], note)
+
+
+def _in_background(work: Callable[[], object]) -> Future[object]:
+    """Off the main thread, Ray Train leaves signals to us. A daemon, so that we can always exit."""
+    outcome: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
