@@ -1,7 +1,6 @@
 """The only way that tokenmill starts Ray: private to this machine, and gone when we are."""
 
 import contextlib
-import functools
 import logging
 import os
 import secrets
@@ -27,8 +26,6 @@ PRIVATE_ENVIRONMENT = {
 _TUNING = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
     "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
-    # Otherwise Ray's agents outlive a killed command by a minute.
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_LOG_TO_STDERR": "0",
@@ -36,6 +33,7 @@ _TUNING = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
+_watchdogs: list[subprocess.Popen[bytes]] = []
 
 
 class Interrupted(KeyboardInterrupt):
@@ -73,9 +71,16 @@ def make_ray_private() -> None:
     # where it is. Nothing that we use needs it.
     node.Node.start_api_server = lambda *_, **__: None
     if sys.platform == "linux":
-        # A signal to our process group must not end Ray before a checkpoint is saved. The kernel
-        # still ends these processes if we die.
-        services.ConsolePopen = functools.partial(subprocess.Popen, start_new_session=True)
+        services.ConsolePopen = _start_apart
+
+
+def _start_apart(*arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
+    """A signal to our process group must not end Ray before a checkpoint is saved."""
+    process = subprocess.Popen(*arguments, **options, start_new_session=True)
+    # Its input closes if we die, even by SIGKILL. Ray's agents would linger for a minute.
+    watch = ["sh", "-c", f"read _; kill -9 -{process.pid} 2>/dev/null"]
+    _watchdogs.append(subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True))
+    return process
 
 
 class Launcher:

@@ -219,12 +219,19 @@ def test_compiled_blocks(check, two, shape, stage):
     check(two, shape, "muon", zero_stage=stage, compile=True)
 
 
-def test_bf16_with_split_and_offloaded_experts(check, two):
-    layout = {"expert_parallel": 2, "workers": 2, "offload_optimizer": True}
-    plan = check(two, "moe", "muon", precision="bf16", tolerance=0.25, **layout)
-    # Near ties in the router fall either way in bf16, which moves gradients far more than losses.
-    losses = [row["loss"] for row in read_metrics(plan.folder)]
-    assert losses == pytest.approx(plain_run(plan)[0], rel=1e-2)
+def test_bf16_with_split_and_offloaded_experts(two, starts, shards, tmp_path):
+    """bf16 flips near ties in the router, so gradients are held to those of an unsplit bf16 run."""
+    gradients = []
+    for layout in ({}, {"expert_parallel": 2, "workers": 2, "offload_optimizer": True}):
+        run, settings = tmp_path / str(len(layout)), SETTINGS | layout | {"precision": "bf16"}
+        plan = plan_for(run, shards, {"init": starts["moe"]}, optimizer="muon", **settings)
+        two.train(plan, stop_at=1)
+        two.train(plan)
+        rows = read_metrics(run)
+        assert [row["loss"] for row in rows] == pytest.approx(plain_run(plan)[0], rel=1e-2)
+        gradients.append(first_gradients(plan, rows[0]["grad_norm"]))
+    for name, unsplit in gradients[0].items():
+        assert (gradients[1][name] - unsplit).norm() <= 2e-2 * unsplit.norm(), name
 
 
 @pytest.mark.parametrize("stage", range(4))
