@@ -27,7 +27,8 @@ def run_peer(data, size, rate, seconds, compiled):
         "peer", data, {"size": size}, train, rate=rate, seconds=seconds, compiled=compiled
     )
     row = {"side": "peer", "data": data, "size": size, "rate": rate, "seconds": seconds}
-    return report(row | {"steps": len(result["ends"]), "loss": result["validation_loss"]})
+    row |= {"first_step_s": round(result["ends"][0]), "steps": len(result["ends"])}
+    return report(row | {"loss": result["validation_loss"]})
 
 
 def run_ours(data, size, steps):

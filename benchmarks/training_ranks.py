@@ -105,7 +105,8 @@ def run_peer(plan, clock, rate=1e-3, compiled=False, seconds=None):
     import deepspeed
     import transformers
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    from tokenmill.training.zero import bucket_elements  # also spares both sides a native build
+
     settings, world = plan.train, dist.get_world_size()
     config = transformers.AutoConfig.for_model(**write_config(plan.model), use_cache=False)
     config.output_router_logits = bool(plan.model.experts)
@@ -126,13 +127,16 @@ def run_peer(plan, clock, rate=1e-3, compiled=False, seconds=None):
             dist.all_reduce(late)
             control.should_training_stop |= bool(late)
 
-    gains, matrices = (
-        [p for p in model.parameters() if (p.ndim > 1) == is_2d] for is_2d in (False, True)
-    )
-    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": gains, "weight_decay": 0}]
-    optimizer = torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=True)
+    # Under DeepSpeed, the Trainer silently drops an optimizer or a schedule that it is handed.
+    class Scheduled(transformers.Trainer):
+        def create_scheduler(self, num_training_steps, optimizer=None):
+            self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+                optimizer or self.optimizer, schedule
+            )
+            return self.lr_scheduler
+
     rows = math.gcd(choose_execution(plan, GPU, world).micro_batch, settings.batch_size // world)
-    bucket = min(model.num_parameters(), 50_000_000)
+    bucket = bucket_elements(model.num_parameters())
     automatic = (
         "train_micro_batch_size_per_gpu",
         "gradient_accumulation_steps",
@@ -141,6 +145,9 @@ def run_peer(plan, clock, rate=1e-3, compiled=False, seconds=None):
     arguments = transformers.TrainingArguments(
         str(plan.folder),
         max_steps=steps,
+        learning_rate=rate,
+        weight_decay=0.1,
+        adam_beta2=0.95,
         per_device_train_batch_size=rows,
         gradient_accumulation_steps=settings.batch_size // world // rows,
         train_sampling_strategy="sequential",
@@ -156,15 +163,16 @@ def run_peer(plan, clock, rate=1e-3, compiled=False, seconds=None):
             "zero_optimization": {"stage": settings.zero_stage, "reduce_bucket_size": bucket},
         },
     )
-    trainer = transformers.Trainer(
+    trainer = Scheduled(
         model,
         arguments,
         train_dataset=Samples(plan, steps * settings.batch_size),
-        optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)),
         callbacks=[Timing()],
     )
     trainer.train()
     assert isinstance(trainer.deepspeed, deepspeed.DeepSpeedEngine)
+    assert set(trainer.lr_scheduler.base_lrs) == {rate}
+    assert set(trainer.lr_scheduler.lr_lambdas) == {schedule}
     return {"validation_loss": stock_validation_loss(model, plan)}
 
 

@@ -1,8 +1,12 @@
+import boto3
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from moto.server import ThreadedMotoServer
 
+from tests.commands import free_port
 from tests.helpers import build, sentences, small_tokenizer, write_jsonl
+from tokenmill.storage import Location
 
 settings.register_profile(
     "seeded",
@@ -31,3 +35,22 @@ def shards(tmp_path_factory, tokenizer):
     corpus = write_jsonl(folder / "rows.jsonl", [{"text": text} for text in sentences(150, seed=1)])
     build([corpus], tokenizer, folder / "shards")
     return folder / "shards"
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    port = free_port()
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    environment = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    boto3.Session().client("s3").create_bucket(Bucket=f"lab-{port}")
+    yield Location.of(f"s3://lab-{port}")
+    server.stop()

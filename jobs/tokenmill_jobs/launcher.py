@@ -33,7 +33,7 @@ _TUNING = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
-_watchdogs: list[subprocess.Popen[bytes]] = []
+_watchdogs: list[subprocess.Popen[Any]] = []
 
 
 class Interrupted(KeyboardInterrupt):
@@ -74,7 +74,7 @@ def make_ray_private() -> None:
         services.ConsolePopen = _start_apart
 
 
-def _start_apart(*arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
+def _start_apart(*arguments: Any, **options: Any) -> subprocess.Popen[Any]:
     """A signal to our process group must not end Ray before a checkpoint is saved."""
     process = subprocess.Popen(*arguments, **options, start_new_session=True)
     # Its input closes if we die, even by SIGKILL. Ray's agents would linger for a minute.

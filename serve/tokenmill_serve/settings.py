@@ -7,7 +7,7 @@ from tokenmill.engine.options import EngineOptions
 
 
 def key_digest(key: str) -> bytes:
-    """Deployments are given this, so the key itself is in no Ray log or state."""
+    """Deployments are given this, because Ray stores and may log their arguments."""
     return hashlib.sha256(key.encode()).digest()
 
 

@@ -8,17 +8,13 @@ import signal
 import subprocess
 import sys
 
-import boto3
 import pytest
-from moto.server import ThreadedMotoServer
 
-from tests.commands import free_port
 from tests.helpers import plan_for, read_metrics, wait_until
 from tests.workers import Workers
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.checkpoint.load import read_parameters
 from tokenmill.checkpoint.manifest import newest_checkpoint
-from tokenmill.storage import Location
 from tokenmill_jobs.launcher import PRIVATE_ENVIRONMENT
 
 # Constant, low rates: the run ends when we stop it, and rounding does not grow into divergence.
@@ -56,25 +52,6 @@ for order in map(str.strip, sys.stdin):
         node = add()
 cluster.shutdown()
 """
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    port = free_port()
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
-    environment = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    boto3.client("s3").create_bucket(Bucket="lab")
-    yield Location.of("s3://lab")
-    server.stop()
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from tokenmill.kernels.onednn import matmul
 from tokenmill.training.fragments import Fragment
 from tokenmill.training.ranks import Ranks
 
-BUCKET_ELEMENTS = 1 << 26  # for each rank
+BUCKET_ELEMENTS = 1 << 22  # for each rank, which holds several copies of a bucket at once
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

@@ -25,11 +25,14 @@ from tokenmill.training.parameters import is_expert, role_of
 from tokenmill.training.plan import Plan
 from tokenmill.training.ranks import Ranks
 
-_BUCKET_ELEMENTS = 50_000_000
-
 # Otherwise `initialize` spends most of a minute compiling it, and needs a compiler to.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.utils.logger.setLevel(logging.ERROR)
+
+
+def bucket_elements(parameters: int) -> int:
+    """Enough to hide latency, and too few to undo the saving of memory."""
+    return min(parameters, max(parameters // 32, 6_000_000), 50_000_000)
 
 
 class _ExpertMarker(MoE):
@@ -143,7 +146,7 @@ class ZeroModel:
 
     def _settings(self, execution: Execution) -> dict[str, Any]:
         train = self._plan.train
-        bucket = min(sum(map(math.prod, self._shapes.values())), _BUCKET_ELEMENTS)
+        bucket = bucket_elements(sum(map(math.prod, self._shapes.values())))
         zero: dict[str, Any] = {
             "stage": self._stage,
             "reduce_bucket_size": bucket,
@@ -153,7 +156,7 @@ class ZeroModel:
             # DeepSpeed's default keeps a billion parameters gathered from forward to backward.
             "stage3_max_reuse_distance": 0,
             "stage3_prefetch_bucket_size": bucket if execution.gpu else 0,
-            "sub_group_size": _BUCKET_ELEMENTS,
+            "sub_group_size": 4 * bucket,
         }
         if train.offload_optimizer:
             zero["offload_optimizer"] = {"device": "cpu", "pin_memory": execution.gpu}

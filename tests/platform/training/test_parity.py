@@ -203,7 +203,7 @@ def test_tied_head(check, two, stage):
 def test_small_buckets_and_files(check, two, stage):
     def shrink(patch):
         patch.setattr("tokenmill.training.muon.BUCKET_ELEMENTS", 2000)
-        patch.setattr("tokenmill.training.zero._BUCKET_ELEMENTS", 9000)
+        patch.setattr("tokenmill.training.zero.bucket_elements", lambda _: 3000)
         patch.setattr("tokenmill.checkpoint.tensor_files.FILE_BYTES", 100_000)
         patch.setattr("tokenmill.training.cross_entropy._MIN_ROWS", 24)
         patch.setattr("tokenmill.training.cross_entropy._LOGITS_AT_ONCE", {False: 1})

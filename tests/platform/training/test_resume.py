@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from tests.helpers import (
     sentences,
     stock_model,
 )
+from tokenmill.checkpoint.manifest import checkpoint_folders
 from tokenmill.errors import UserError
 from tokenmill.model.decoder import Block, empty_decoder
+from tokenmill.storage import Location
 from tokenmill.text.bpe import train_bpe
 from tokenmill.training.fragments import Fragment
 from tokenmill.training.plan import check_resume
@@ -88,6 +91,26 @@ def test_a_full_disk_on_one_rank_loses_no_checkpoint(two, shards, whole, tmp_pat
     assert steps_kept(tmp_path) == [4]
     two.train(plan)
     assert losses(tmp_path) == losses(whole)
+
+
+def test_training_outlasts_an_outage_of_the_object_store(two, shards, whole, bucket):
+    credentials = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+
+    def refuse_step_4(patch):
+        def publish(file, staged, original=Location.publish):
+            if "step-00000004" in file.path:
+                raise OSError("service unavailable")
+            original(file, staged)
+
+        patch.setattr(Location, "publish", publish)
+        for name, value in credentials.items():
+            patch.setenv(name, value)
+
+    plan = plan_for(bucket / "run", shards, MOE, **SHORT)
+    two.train(plan, stop_at=8, prepare=refuse_step_4)
+    assert [folder.name for folder in checkpoint_folders(plan.folder)] == ["step-00000008"]
+    two.train(plan, prepare=refuse_step_4)
+    assert losses(plan.folder) == losses(whole)
 
 
 def test_retention(one, shards, tmp_path):
