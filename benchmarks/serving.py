@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import json
 import random
-import socket
 import statistics
 import subprocess
 import sys
@@ -21,6 +20,8 @@ from pathlib import Path
 import openai
 import torch
 import transformers
+
+from tokenmill.machine import free_port
 
 
 def mixed_requests(text, count, seed):
@@ -35,8 +36,7 @@ def mixed_requests(text, count, seed):
 
 @contextlib.contextmanager
 def tokenmill_server(model, *options):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "tokenmill_jobs", "serve", model, f"--port={port}", *options]
     with subprocess.Popen(command) as server:
         try:

@@ -4,8 +4,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from moto.server import ThreadedMotoServer
 
-from tests.commands import free_port
 from tests.helpers import build, sentences, small_tokenizer, write_jsonl
+from tokenmill.machine import free_port
 from tokenmill.storage import Location
 
 settings.register_profile(

@@ -4,11 +4,11 @@ import glob
 import http.client
 import json
 import shlex
-import socket
 import sysconfig
 from collections.abc import Iterator, Sequence
 
 from tokenmill.errors import JobFailed
+from tokenmill.machine import free_port
 from tokenmill_jobs.config_files import load_config
 from tokenmill_jobs.launcher import Launcher
 from tokenmill_jobs.recipe import run_recipe
@@ -29,8 +29,7 @@ def run_demo(command: str, overrides: Sequence[str]) -> None:
     config = load_config("demo", [f"data.inputs={modules}", *overrides])
     with Launcher() as launcher:
         run_recipe(launcher, config)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            endpoint = Endpoint(port=probe.getsockname()[1])
+        endpoint = Endpoint(port=free_port())
         with running_service(launcher, config.run.dir, endpoint):
             print(f"\n{_PROMPT}", end="")
             for text in _stream(endpoint):

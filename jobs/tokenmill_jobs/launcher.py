@@ -36,13 +36,8 @@ _TUNING = {
 _watchdogs: list[subprocess.Popen[Any]] = []
 
 
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, signal_number: int) -> None:
-        self.signal_number = signal_number
-
-
 def interrupt(signal_number: int, frame: object = None) -> None:
-    raise Interrupted(signal_number)
+    raise KeyboardInterrupt
 
 
 @contextlib.contextmanager

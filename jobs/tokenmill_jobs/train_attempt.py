@@ -17,7 +17,7 @@ from tokenmill.errors import UserError
 from tokenmill.training.plan import Plan, check_resume
 from tokenmill_jobs.console import progress_bar
 from tokenmill_jobs.crew import Crew
-from tokenmill_jobs.launcher import Interrupted, interrupt, on_stop_signals
+from tokenmill_jobs.launcher import interrupt, on_stop_signals
 from tokenmill_jobs.mailbox import new_mailbox
 from tokenmill_jobs.train_worker import FileRendezvous, run_worker
 
@@ -61,7 +61,7 @@ class Attempt:
         (self._plan.folder / ".ray").delete()
         if self._signal is not None:
             log.info("Stopped. The same command resumes from step %d", check_resume(self._plan))
-            raise Interrupted(self._signal)
+            raise KeyboardInterrupt
         failure = fitting.exception()
         if isinstance(failure, ControllerError) and isinstance(
             failure.controller_failure, WorkerGroupStartupTimeoutError

@@ -5,6 +5,7 @@ import ctypes
 import math
 import os
 import platform
+import socket
 import sys
 from pathlib import Path
 
@@ -45,3 +46,9 @@ def stop_preempting() -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # some sandboxes forbid it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def free_port() -> int:
+    """On loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

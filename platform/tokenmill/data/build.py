@@ -96,7 +96,9 @@ def build_shards(
     DataManifest.claim(out)
     corpus_bytes = sum(source.size for source in sources)
     writer = ShardWriter(out, tokenizer.files, validation_fraction, corpus_bytes)
-    results = sorted(map_bundles(writer, _bundles(sources)), key=lambda result: result.index)
+    results = sorted(
+        map_bundles(writer, _bundles(sources, corpus_bytes)), key=lambda result: result.index
+    )
     manifest = DataManifest(
         inputs=inputs,
         tokenizer=tokenizer.fingerprint,
@@ -126,9 +128,8 @@ def _delete_unlisted(out: Location, manifest: DataManifest) -> None:
             file.delete()
 
 
-def _bundles(sources: Sequence[Source]) -> list[Bundle]:
-    total = sum(source.size for source in sources)
-    target = min(max(total // 16, _MIN_BUNDLE_BYTES), _MAX_BUNDLE_BYTES)
+def _bundles(sources: Sequence[Source], corpus_bytes: int) -> list[Bundle]:
+    target = min(max(corpus_bytes // 16, _MIN_BUNDLE_BYTES), _MAX_BUNDLE_BYTES)
     bundles: list[Bundle] = []
     room = 0
     for source in sources:
