@@ -1,7 +1,7 @@
 """How long `tokenmill train` takes to reach the validation loss of a timed run of the peer.
 
-The peer, transformers' Trainer with DeepSpeed and AdamW, is swept over sizes and rates on the first
-corpus, and keeps its best pair for the others. We get its shape, tokenizer and batch, and otherwise
+The peer is transformers' Trainer with DeepSpeed and AdamW, at the size and rate that `peer_sweep`
+found. We get its shape, tokenizer and batch, and otherwise
 our defaults. Our time is the whole command's: Ray's start, compiling, validation and checkpoints.
 The peer's clock starts after its imports of torch and stops before its validation.
 """
@@ -54,19 +54,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="+", help="folders of shards")
     parser.add_argument("--seconds", type=int, default=600)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[2, 3, 4])
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3, 8e-3])
+    parser.add_argument("--size", type=int, required=True)
+    parser.add_argument("--rate", type=float, required=True)
     parser.add_argument("--compile-peer", action="store_true")
     parser.add_argument("--first-share", type=float, default=0.6, help="of the peer's steps")
     arguments = parser.parse_args()
 
-    choices = list(itertools.product(arguments.sizes, arguments.rates))
     for data in arguments.data:
-        runs = [
-            run_peer(data, *choice, arguments.seconds, arguments.compile_peer) for choice in choices
-        ]
-        peer = min(runs, key=lambda run: run["loss"])
-        choices = [(peer["size"], peer["rate"])]
+        peer = run_peer(
+            data, arguments.size, arguments.rate, arguments.seconds, arguments.compile_peer
+        )
         # A run's rate decays to its end, so each length is a run of its own.
         for attempt in itertools.count():
             steps = round(peer["steps"] * arguments.first_share * 1.25**attempt)

@@ -30,11 +30,11 @@ def make_plan(data, run, model, train):
     return plan_run(Config(run=run, data={"path": str(data)}, model=model, train=quiet | train))
 
 
-def launch(side, data, model, train, workers=1, **options):
+def launch(side, data, model, train, workers=1, threads=None, **options):
     """Rank 0's result. `side` is "ours" or "peer"."""
     with tempfile.TemporaryDirectory() as folder:
         job = json.dumps([side, str(data), folder, model, train, options])
-        threads = max(available_cores() // workers, 1)
+        threads = threads or max(available_cores() // workers, 1)
         shared = {"WORLD_SIZE": workers, "OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": "lo"}
         log = Path(folder, "log")
         with log.open("w") as output:
