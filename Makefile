@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/tokenmill demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .
@@ -27,5 +27,6 @@ wheel: install
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 # Pins what is installed. Build tags such as +cpu are dropped, so any build of a version will do.
+# Triton is left out, because each GPU build of torch asks for its own.
 lock:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//; /^triton=/d' > constraints.txt

@@ -1,140 +1,180 @@
-"""Output tokens/s of `tokenmill serve`, over HTTP, against transformers' batched `generate`.
+"""`tokenmill serve` against llama-server over HTTP, and against our own engine without HTTP.
 
-Both answer the same requests greedily, to their full length. The sides alternate, and the medians
-are reported. The peer runs in this process, in both fp32 and bf16, and the faster one counts.
+The sides take turns at the same requests, and the medians of the rounds are reported. Only the
+rewriting workload has speculation on. The peer samples with its own defaults for top-k and min-p,
+which are its fastest.
 """
 
 import argparse
-import asyncio
 import contextlib
 import json
 import random
 import statistics
-import subprocess
-import sys
+import tempfile
 import time
-import urllib.request
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
-import openai
-import torch
-import transformers
+from benchmarks.servers import gguf_file, llama_server, tokenmill_server
+from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.engine.loading import load_engine
+from tokenmill.engine.options import EngineOptions
+from tokenmill.engine.request import SamplingParams
+from tokenmill_jobs.bench_job import passages, request_body, send_all, summarize
 
-from tokenmill.machine import free_port
-
-
-def mixed_requests(text, count, seed):
-    """(prompt of 30 to 160 words, 32 to 128 tokens to generate)."""
-    words, chance = text.split(), random.Random(seed)
-    starts = (chance.randrange(len(words) - 160) for _ in range(count))
-    return [
-        (" ".join(words[start : start + chance.randint(30, 160)]), chance.randint(32, 128))
-        for start in starts
-    ]
+SAMPLED = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
+REWRITE = "Rewrite this passage, fixing any mistakes of spelling and grammar.\n\n"
+PEER_LOOKUP = ["--spec-type=ngram-simple", "--spec-ngram-simple-size-n=3"]
+PEER_LOOKUP += ["--spec-ngram-simple-size-m=12"]
 
 
-@contextlib.contextmanager
-def tokenmill_server(model, *options):
-    port = free_port()
-    command = [sys.executable, "-m", "tokenmill_jobs", "serve", model, f"--port={port}", *options]
-    with subprocess.Popen(command) as server:
-        try:
-            while not is_healthy(port):
-                if server.poll() is not None:
-                    sys.exit("the server did not start")
-                time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            server.terminate()
+@dataclass(frozen=True)
+class Workload:
+    users: int
+    requests: int
+    words: tuple[int, int]
+    tokens: tuple[int, int]
+    counted: str = "output_tokens_per_s"
 
 
-def is_healthy(port):
-    with contextlib.suppress(OSError):
-        return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").status == 200
+WORKLOADS = {
+    "concurrency-16": Workload(16, 32, (30, 160), (32, 128)),
+    "prompts": Workload(1, 2, (700, 800), (1, 1), "prompt_tokens_per_s"),
+    "concurrency-1": Workload(1, 3, (30, 160), (32, 128)),
+}
 
 
-async def stream_all(url, requests, concurrency):
-    waiting = iter(requests)
+class Bench:
+    def __init__(self, arguments, file):
+        self.arguments, self.file = arguments, file
+        self.text, self.chance = arguments.text.read_text("utf-8-sig"), random.Random(0)
+        self.model = ModelFolder.open(arguments.model)
+        self.quantize = "int8" if arguments.int8 else None
 
-    async def user(client):
-        for prompt, length in waiting:
-            stream = await client.completions.create(
-                model="",
-                prompt=prompt,
-                max_tokens=length,
-                temperature=0,
-                stream=True,
-                stream_options={"include_usage": True},
-                extra_body={"ignore_eos": True},
-            )
-            chunks = [chunk async for chunk in stream]
-            assert chunks[-1].usage.completion_tokens == length
+    def ours(self, speculate):
+        options = [f"--quantize={self.quantize}"] if self.quantize else []
+        return tokenmill_server(self.arguments.model, f"--speculate={speculate}", *options)
 
-    async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
-        await asyncio.gather(*(user(client) for _ in range(concurrency)))
+    def peer(self, users, tokens, *options):
+        # Without --cache-ram 0 it would also copy each finished request's cache aside.
+        sizes = ["-np", users, "-c", tokens, "--cache-ram", 0]
+        words = [word for option in options for word in option.split("=")]
+        return llama_server(self.arguments.programs, self.file, *sizes, *words)
+
+    def bodies(self, load):
+        return [
+            request_body(prompt, False, max_tokens=self.chance.randint(*load.tokens), **SAMPLED)
+            for prompt in passages(self.text, load.requests, load.words, self.chance)
+        ]
+
+    def warm_up(self, server):
+        with server.awake() as url:
+            send_all(url, self.bodies(Workload(2, 2, (20, 40), (4, 8))), 2)
+
+    def plain(self, names):
+        engine = load_engine(self.model, EngineOptions(quantize=self.quantize, speculate="off"))
+        self.in_process(engine, self.bodies(Workload(2, 2, (20, 40), (4, 8))), 2)
+        with self.ours("off") as ours:
+            self.warm_up(ours)
+            for name in names:
+                load, rates = WORKLOADS[name], defaultdict(list)
+                room = load.users * 2 * (load.words[1] + load.tokens[1])
+                with self.peer(load.users, room, *self.arguments.peer_option) as peer:
+                    self.warm_up(peer)
+                    for _ in range(self.arguments.rounds):
+                        bodies = self.bodies(load)
+                        for side, server in (("peer", peer), ("ours", ours)):
+                            with server.awake() as url:
+                                result = summarize(send_all(url, bodies, load.users))
+                            rates[side].append(result[load.counted])
+                        seconds = self.in_process(engine, bodies, load.users)
+                        rates["in process"].append(result[load.counted[:-6]] / seconds)
+                self.report(name, rates)
+            if self.model.config.context > 2100:
+                self.cached_prefix(ours)
+
+    def in_process(self, engine, bodies, users):
+        """The seconds that the same users would take."""
+        began, waiting, scheduler = time.perf_counter(), bodies[::-1], engine.scheduler
+        while waiting or not scheduler.idle:
+            while waiting and len(scheduler.running) + len(scheduler.waiting) < users:
+                settings = dict(waiting.pop())
+                prompt = self.model.tokenizer.encode_prompt(settings.pop("prompt"))
+                scheduler.add(*engine.requests(prompt, SamplingParams(**settings)))
+            engine.step()
+        return time.perf_counter() - began
+
+    def cached_prefix(self, server):
+        """2,000 tokens, and then 20 that differ."""
+        waits = defaultdict(list)
+        for _ in range(self.arguments.rounds):
+            (text,) = passages(self.text, 1, (2040, 2040), self.chance)
+            tokens = self.model.tokenizer.encode_prompt(text)
+            with server.awake() as url:
+                for kind, tail in (("cold", tokens[2000:2020]), ("cached", tokens[2020:2040])):
+                    body = request_body(tokens[:2000] + tail, False, max_tokens=1)
+                    waits[kind].append(summarize(send_all(url, [body], 1))["first_token_ms"]["p50"])
+        self.report("first token, ms", waits)
+
+    def rewriting(self):
+        """A passage counts unless some side's answer to it loops."""
+        rates, looped = defaultdict(list), 0
+        with contextlib.ExitStack() as stack:
+            servers = {
+                "peer": stack.enter_context(self.peer(1, 1024)),
+                "ours": stack.enter_context(self.ours("lookup")),
+                "peer with lookup": stack.enter_context(self.peer(1, 1024, *PEER_LOOKUP)),
+            }
+            for server in servers.values():
+                self.warm_up(server)
+            for passage in passages(self.text, 3 * self.arguments.rounds, (80, 140), self.chance):
+                body = request_body(REWRITE + passage, True, max_tokens=200, temperature=0)
+                answers = {}
+                for side, server in servers.items():
+                    with server.awake() as url:
+                        (answers[side],) = send_all(url, [body], 1)
+                if any(loops(answer.text) for answer in answers.values()):
+                    looped += 1
+                    continue
+                for side, answer in answers.items():
+                    rates[side].append(summarize([answer])["output_tokens_per_s"])
+        self.report("rewriting", rates, looped=looped)
+
+    def report(self, name, rates, **extra):
+        medians = {side: round(statistics.median(values), 1) for side, values in rates.items()}
+        if "peer" in medians:
+            extra["ratio"] = round(medians["ours"] / medians["peer"], 2)
+        rounds = {side: [round(value) for value in values] for side, values in rates.items()}
+        row = {"workload": name, "quantize": self.quantize, **medians, **extra, "rounds": rounds}
+        print(json.dumps(row), flush=True)
 
 
-def generate_all(model, tokenizer, requests, concurrency):
-    for start in range(0, len(requests), concurrency):
-        prompts, lengths = zip(*requests[start : start + concurrency], strict=True)
-        batch = tokenizer(list(prompts), padding=True, return_tensors="pt").to(model.device)
-        longest = max(lengths)
-        output = model.generate(
-            **batch, do_sample=False, min_new_tokens=longest, max_new_tokens=longest
-        )
-        tokenizer.batch_decode(output[:, -longest:])
+def loops(text):
+    """Whether any eight words in a row come twice."""
+    words = text.split()
+    runs = [tuple(words[start : start + 8]) for start in range(len(words) - 7)]
+    return len(set(runs)) < len(runs)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a text file to take prompts from")
+    parser.add_argument("programs", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--quantize", choices=["int8", "none"], default="int8")
-    parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--int8", action="store_true", help="against Q8_0, instead of f16")
+    parser.add_argument("--workloads", nargs="+", default=[*WORKLOADS, "rewriting"])
+    parser.add_argument("--peer-option", action="append", default=[])
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    text = arguments.text.read_text("utf-8-sig")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
-    tokenizer.pad_token = tokenizer.eos_token
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    peers = {
-        f"transformers {dtype}": transformers.AutoModelForCausalLM.from_pretrained(
-            arguments.model, dtype=dtype
-        ).to(device)
-        for dtype in ("float32", "bfloat16")
-    }
-    options = [] if arguments.quantize == "none" else ["--quantize", arguments.quantize]
-
-    with tokenmill_server(arguments.model, *options) as url:
-
-        def rate(side, requests, concurrency):
-            began = time.perf_counter()
-            if side == "tokenmill":
-                asyncio.run(stream_all(url, requests, concurrency))
-            else:
-                generate_all(peers[side], tokenizer, requests, concurrency)
-            return sum(length for _, length in requests) / (time.perf_counter() - began)
-
-        warm = {side: rate(side, [(text[:400], 8)] * 2, 2) for side in ("tokenmill", *peers)}
-        # Without bf16 units, that peer would take most of an hour to lose.
-        sides = [side for side in warm if warm[side] > warm["transformers float32"] / 3]
-        for concurrency in arguments.concurrency:
-            rates = defaultdict(list)
-            for seed in range(arguments.rounds):
-                requests = mixed_requests(text, max(2 * concurrency, 3), seed)
-                for side in sides:
-                    rates[side].append(round(rate(side, requests, concurrency), 1))
-            medians = {side: statistics.median(values) for side, values in rates.items()}
-            ratio = medians["tokenmill"] / max(medians.get(side, 0) for side in peers)
-            result = {
-                "concurrency": concurrency,
-                **medians,
-                "ratio": round(ratio, 2),
-                "rounds": rates,
-            }
-            print(json.dumps(result), flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        kind = "Q8_0" if arguments.int8 else "f16"
+        bench = Bench(arguments, gguf_file(arguments.programs, arguments.model, kind, folder))
+        if plain := [name for name in arguments.workloads if name != "rewriting"]:
+            bench.plain(plain)
+        if "rewriting" in arguments.workloads:
+            bench.rewriting()
 
 
 if __name__ == "__main__":

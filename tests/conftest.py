@@ -1,3 +1,5 @@
+import os
+
 import boto3
 import pytest
 import torch
@@ -7,6 +9,10 @@ from moto.server import ThreadedMotoServer
 from tests.helpers import build, sentences, small_tokenizer, write_jsonl
 from tokenmill.machine import free_port
 from tokenmill.storage import Location
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+torch.set_num_threads(1)  # two tests run at once, and torch's threads spin while they wait
 
 settings.register_profile(
     "seeded",

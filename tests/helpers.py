@@ -96,9 +96,10 @@ def load_stock(folder):
 
 
 @torch.no_grad()
-def worst_greedy_gap(stock, prompt, continuation):
+def worst_greedy_gap(stock, prompt, continuation, vocabulary=None):
     """Teacher-forced: how far any chosen token's logit is below the best."""
     logits = stock(torch.tensor([prompt + continuation])).logits[0, len(prompt) - 1 : -1]
+    logits = logits[:, :vocabulary]
     return float((logits.amax(-1) - logits[range(len(continuation)), continuation]).max())
 
 

@@ -46,6 +46,8 @@ def print_result(result: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(result), flush=True)
         return
     for key, value in result.items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{name} {part}" for name, part in value.items())
         shown = f"{value:,}" if isinstance(value, int) else value
         print(f"{key.replace('_', ' ')}: {shown}", flush=True)
 

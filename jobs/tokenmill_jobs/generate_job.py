@@ -1,45 +1,21 @@
 """Continues one prompt in this process, without Ray."""
 
 import json
+from typing import Any
 
-from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.engine.engine import Engine
-from tokenmill.engine.options import EngineOptions
-from tokenmill.engine.request import SamplingParams
-from tokenmill.errors import UserError
-from tokenmill.text.chat import ChatRenderer, Message
-from tokenmill.text.stream import TextStream
-
-_DEFAULT_TOKENS = 128
+from tokenmill.language_model import LanguageModel
 
 
 def print_continuation(
-    name: str,
-    prompt: str,
-    chat: bool,
-    params: SamplingParams,
-    options: EngineOptions,
-    as_json: bool,
+    model: LanguageModel, prompt: str, chat: bool, sampling: dict[str, Any], as_json: bool
 ) -> None:
-    if prompt.encode(errors="replace").decode() != prompt:
-        raise UserError("the prompt is not valid UTF-8")
-    model = ModelFolder.open(name)
-    if chat:
-        ids = ChatRenderer(model.tokenizer).encode([Message("user", prompt)], prompt_reply=True).ids
-    else:
-        ids = model.tokenizer.encode_prompt(prompt)
-    fitting = max(min(_DEFAULT_TOKENS, model.config.context - len(ids)), 1)
-    params = params.model_copy(update={"max_tokens": params.max_tokens or fitting})
-
-    engine = Engine.load(model, options)
-    request = engine.request(ids, params)
-    engine.scheduler.add(request)
-    stream, text = TextStream(model.tokenizer, ids), ""
-    while not engine.scheduler.idle:
-        for output in engine.step():
-            piece = stream.add([output.token], output.finish_reason)
-            text += piece
-            if not as_json:
-                print(piece, end="", flush=True)
-    result = {"text": text, "tokens": stream.tokens, "finish_reason": stream.finish_reason}
+    pieces = []
+    for piece in model.stream(
+        [{"role": "user", "content": prompt}] if chat else prompt, **sampling
+    ):
+        pieces.append(piece)
+        if not as_json:
+            print(piece.text, end="", flush=True)
+    text = "".join(piece.text for piece in pieces)
+    result = {"text": text, "tokens": len(pieces), "finish_reason": pieces[-1].finish_reason}
     print(json.dumps(result) if as_json else "")

@@ -30,6 +30,11 @@ _TUNING = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    # At Ray's own periods, its housekeeping takes an eighth of a core from the engine.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_task_events_report_interval_ms": "5000",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
@@ -65,6 +70,7 @@ def make_ray_private() -> None:
     # Even with the dashboard and usage reports off, this process asks cloud metadata addresses
     # where it is. Nothing that we use needs it.
     node.Node.start_api_server = lambda *_, **__: None
+    node.Node.start_log_monitor = lambda *_, **__: None  # it polls for logs that we do not show
     if sys.platform == "linux":
         services.ConsolePopen = _start_apart
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.checkpoint.load import check_weights
+from tokenmill.engine.loading import check_loadable
 from tokenmill.engine.options import EngineOptions
 from tokenmill.errors import JobFailed, UserError
 from tokenmill.storage import Location
@@ -29,13 +29,15 @@ class Endpoint:
 
     def check(self) -> None:
         """Before Ray starts, or a long run, so that a mistake costs no time."""
+        self.listen().close()
+
+    def listen(self) -> socket.socket:
         try:
-            family, *_, address = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)[
-                0
-            ]
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+            family, *_, address = found[0]
             if not self.api_key and not ipaddress.ip_address(address[0]).is_loopback:
                 raise UserError(f"other machines can reach {self.host}: add --api-key")
-            socket.create_server(address[:2], family=family).close()
+            return socket.create_server(address[:2], family=family)
         except OSError as error:
             raise UserError(
                 f"cannot listen on {self.url} ({error.strerror}): change --port or --host"
@@ -44,14 +46,6 @@ class Endpoint:
     @property
     def url(self) -> str:
         return f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
-
-
-def parse_replicas(text: str) -> tuple[int, int]:
-    least, _, most = text.partition(":")
-    most = most or least
-    if not (least.isdecimal() and most.isdecimal() and 1 <= int(least) <= int(most)):
-        raise UserError(f"--replicas {text}: give a number, or MIN:MAX with 1 <= MIN <= MAX")
-    return int(least), int(most)
 
 
 @contextlib.contextmanager
@@ -65,29 +59,11 @@ def running_service(
     """Entered once the service can answer. On leaving, open requests are finished first."""
     endpoint.check()
     folder, engine = ModelFolder.open(model), engine or EngineOptions()
-    check_weights(folder)
+    if draft := check_loadable(folder, engine):
+        engine = engine.model_copy(update={"speculate": draft.source})
     log.info("Starting the service")
     launcher.start()
-    import ray
-    from ray import serve
-
-    from tokenmill_serve.deployments import application
-
-    logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    cluster = ray.cluster_resources()
-    gpus = int(cluster["GPU"]) if engine.uses_gpu("GPU" in cluster) else 0
-    if gpus and replicas[0] > gpus:
-        raise UserError(f"--replicas asks for {replicas[0]} GPUs, and there are {gpus}")
-    share = cluster["CPU"] / replicas[1]
-    resources = (
-        {"num_gpus": 1.0, "num_cpus": 0} if gpus else {"num_cpus": int(share) or share * 0.99}
-    )
-    memory_share = min(len(ray.nodes()) / replicas[1], 1)
-    device, threads = "cuda" if gpus else "cpu", engine.threads or max(int(share), 1)
-    engine = engine.model_copy(
-        update={"device": device, "threads": threads, "memory_share": memory_share}
-    )
-
+    resources, engine = _share_out(engine, replicas)
     settings = ServiceSettings(
         folder.source,
         Location.of(model).name if Location.of(model).is_folder() else model,
@@ -95,13 +71,65 @@ def running_service(
         key_digest(endpoint.api_key) if endpoint.api_key else None,
         engine,
     )
-    quiet = {"enable_access_log": False}
-    serve.start(http_options={"host": endpoint.host, "port": endpoint.port}, logging_config=quiet)
+    with _deployed(settings, resources, endpoint, launcher.embedded):
+        log.info("Serving %s at %s/v1", settings.name, endpoint.url)
+        yield
+
+
+def _share_out(
+    engine: EngineOptions, replicas: tuple[int, int]
+) -> tuple[dict[str, float], EngineOptions]:
+    """What each replica takes of the cluster, and the options that keep it within that."""
+    import ray
+
+    cluster = ray.cluster_resources()
+    gpus, each = int(cluster.get("GPU", 0)), engine.tensor_parallel
+    gpus = gpus if engine.uses_gpu(gpus) else 0
+    if gpus and replicas[0] * each > gpus:
+        raise UserError(f"--replicas asks for {replicas[0] * each} GPUs, and there are {gpus}")
+    nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+    share = min(cluster["CPU"] / replicas[1], max(nodes))
+    resources = (
+        {"num_gpus": each, "num_cpus": 0.0} if gpus else {"num_cpus": int(share) or share * 0.99}
+    )
+    return resources, engine.model_copy(
+        update={
+            "device": "cuda" if gpus else "cpu",
+            "threads": engine.threads or max(int(share), 1),
+            "memory_share": min(len(nodes) / replicas[1], 1),
+        }
+    )
+
+
+@contextlib.contextmanager
+def _deployed(
+    settings: ServiceSettings, resources: dict[str, float], endpoint: Endpoint, embedded: bool
+) -> Iterator[None]:
+    """An embedded Ray ends with this process, so the front may as well run here. That spares each
+    chunk a trip through Serve's proxy, which would take a tenth of two cores from the engine."""
+    from ray import serve
+
+    from tokenmill_serve.deployments import engine_replicas, front_app, with_front
+    from tokenmill_serve.listener import listening
+
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    engines = engine_replicas(settings, resources)
+    serve.start(
+        "Disabled" if embedded else "EveryNode",
+        {"host": endpoint.host, "port": endpoint.port},
+        logging_config={"enable_access_log": False},
+    )
     try:
-        serve.run(application(settings, resources), name=_APPLICATION)
+        if embedded:
+            handle = serve.run(engines, name=_APPLICATION, route_prefix=None)
+        else:
+            serve.run(with_front(settings, engines), name=_APPLICATION)
     except RuntimeError as error:
         raise JobFailed(f"the service did not start:\n{error}") from None
-    log.info("Serving %s at %s/v1", settings.name, endpoint.url)
+    if embedded:
+        with listening(front_app(settings, handle), endpoint.listen()):
+            yield
+        return
     try:
         yield
     finally:

@@ -63,9 +63,9 @@ class Attempt:
             log.info("Stopped. The same command resumes from step %d", check_resume(self._plan))
             raise KeyboardInterrupt
         failure = fitting.exception()
-        if isinstance(failure, ControllerError) and isinstance(
-            failure.controller_failure, WorkerGroupStartupTimeoutError
-        ):
+        cause = failure.controller_failure if isinstance(failure, ControllerError) else None
+        # No node can join an embedded Ray, so there this counts as a failure.
+        if isinstance(cause, WorkerGroupStartupTimeoutError) and not embedded:
             log.warning("Waiting for room for %d workers in the cluster", self._workers)
             return None
         return failure

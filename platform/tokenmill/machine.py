@@ -7,29 +7,50 @@ import os
 import platform
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def _cgroup_limit(*names: str) -> list[int]:
-    """The numbers in those of the files that exist, version 2's or 1's. Empty if unlimited."""
-    files = [_CGROUP / name for name in names]
+def _control_groups(controller: str) -> Iterator[Path]:
+    """This process's group and those above it, of version 2 or 1. A limit on any of them binds."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+        _, controllers, own = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root, path = _CGROUPS / (controllers and controller), Path(own.lstrip("/"))
+            yield from (root / group for group in (path, *path.parents))
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    """Those in whichever of the files exist. Empty if one says that there is no limit."""
+    files = [group / name for name in names]
     words = [word for file in files if file.exists() for word in file.read_text().split()]
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 
 
 def available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota = _cgroup_limit("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    return min(cores or 1, math.ceil(quota[0] / quota[1])) if quota else cores or 1
+    limits = [cores or 1]
+    for group in _control_groups("cpu"):
+        if quota := _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
 
 
 def available_memory() -> int:
-    limits = _cgroup_limit("memory.max", "memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().available, *limits])
+    """Cached files count as free, because the system drops them when it must."""
+    free = [psutil.virtual_memory().available]
+    for group in _control_groups("memory"):
+        if limit := _numbers(group, "memory.max", "memory.limit_in_bytes"):
+            used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
+            stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+            kinds = ("active_file", "inactive_file")
+            cached = sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in kinds)
+            free.append(limit[0] - used + cached)
+    return min(free)
 
 
 def keep_freed_memory() -> None:

@@ -1,4 +1,4 @@
-"""The API front: keys, templates, tokenizing and detokenizing, all kept off the engine's thread."""
+"""The API front: keys, templates and tokenizing, all kept out of the engine's process."""
 
 import asyncio
 import contextlib
@@ -16,10 +16,9 @@ from starlette.exceptions import HTTPException
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.errors import UserError, describe_invalid
 from tokenmill.text.chat import ChatRenderer
-from tokenmill.text.stream import TextStream
-from tokenmill_serve.backend import Backend
+from tokenmill_serve.backend import Backend, Order, Progress
 from tokenmill_serve.protocol import MAX_BODY_BYTES, ChatBody, CompletionBody, GenerationBody
-from tokenmill_serve.replies import Reply, TextPiece, error_response
+from tokenmill_serve.replies import Reply, error_response
 from tokenmill_serve.settings import key_digest
 
 Body = TypeVar("Body", bound=GenerationBody)
@@ -75,31 +74,19 @@ class Routes:
 
     async def _answer(self, body: GenerationBody, prompt: list[int]) -> Response:
         reply = Reply(isinstance(body, ChatBody), self._name, len(prompt))
-        pieces = self._pieces(body, prompt)
-        if not body.stream:
-            return await reply.whole(pieces)
-        first = await anext(pieces)  # before the status goes out, so a refusal can be a 400
-        events = reply.events(first, pieces, body.stream_options.include_usage)
-        return _EventStream(events, pieces)
-
-    async def _pieces(
-        self, body: GenerationBody, prompt: list[int]
-    ) -> AsyncGenerator[TextPiece, None]:
-        chunks = self._backend.generate(prompt, body.sampling(), body.stream or bool(body.stop))
-        text = None
-        async with contextlib.aclosing(chunks):
-            async for tokens, reason in chunks:
-                # Only now has the engine checked the prompt's ids.
-                text = text or TextStream(self._model.tokenizer, prompt, body.stop)
-                yield TextPiece(text.add(tokens, reason), text.finish_reason, text.tokens)
-                if text.finish_reason and not reason:
-                    return
+        progress = self._backend.generate(Order(prompt, body.sampling(), body.stop, body.stream))
+        first = await anext(progress)  # before the status goes out, so a refusal can be a 400
+        if body.stream:
+            events = reply.events(first, progress, body.stream_options.include_usage)
+            return _EventStream(events, progress)
+        await progress.aclose()
+        return reply.whole(first)
 
 
 class _EventStream(StreamingResponse):
     """Ends the generation as soon as the response ends, not when it is next collected."""
 
-    def __init__(self, events: Any, source: AsyncGenerator[TextPiece, None]) -> None:
+    def __init__(self, events: Any, source: AsyncGenerator[Progress, None]) -> None:
         super().__init__(
             events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
         )

@@ -1,6 +1,8 @@
 """The two Ray Serve deployments: an API front on a CPU, which routes to engine replicas."""
 
 import asyncio
+import contextlib
+import os
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -11,12 +13,17 @@ from ray.exceptions import RayError, RayTaskError
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.request import SamplingParams
 from tokenmill.errors import UserError
-from tokenmill_serve.backend import TokenChunk
+from tokenmill_serve.backend import Order, Progress
 from tokenmill_serve.settings import ServiceSettings
 
 _FRONT_REQUESTS = 4096
-_DRAIN_SECONDS = 600
 _READY_SECONDS = 5
+_SMALL_PROMPT = 200_000
+_SHARED = {
+    "graceful_shutdown_timeout_s": 600,
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "logging_config": {"enable_access_log": False},
+}
 
 
 def _keep_listeners_private() -> None:
@@ -31,23 +38,19 @@ def _keep_listeners_private() -> None:
 class EngineReplica:
     def __init__(self, settings: ServiceSettings) -> None:
         # Here, because the front and Serve's controller import this module and need no torch.
-        from tokenmill.engine.engine import Engine
+        from tokenmill.engine.loading import load_engine
         from tokenmill_serve.engine_thread import EngineThread
 
         _keep_listeners_private()
-        engine = Engine.load(ModelFolder.open(settings.model), settings.engine)
+        model = ModelFolder.open(settings.model)
+        engine = load_engine(model, settings.engine)
         engine.generate([[0]], SamplingParams(max_tokens=1))  # loads the sampling kernel
-        self._thread = EngineThread(engine)
+        self._thread = EngineThread(engine, model.tokenizer)
 
-    async def generate(
-        self, prompt: list[int], params: SamplingParams, eager: bool
-    ) -> AsyncGenerator[TokenChunk, None]:
-        chunks = self._thread.generate(prompt, params, eager)
-        try:
-            async for chunk in chunks:
-                yield chunk
-        finally:
-            await chunks.aclose()
+    async def generate(self, order: Order) -> AsyncGenerator[Progress, None]:
+        async with contextlib.aclosing(self._thread.generate(order)) as source:
+            async for progress in source:
+                yield progress
 
     async def is_ready(self) -> bool:
         return await self._thread.is_ready()
@@ -61,16 +64,19 @@ class _Replicas:
     """The front's Backend."""
 
     def __init__(self, handle: Any) -> None:
-        self._handle, self._generate = handle, handle.options(method_name="generate", stream=True)
+        self._handle = handle
+        # Or gRPC would send chunks, and Ray's token, through the proxy that `http_proxy` names.
+        os.environ["grpc_proxy"] = ""  # noqa: SIM112
 
-    async def generate(
-        self, prompt: list[int], params: SamplingParams, eager: bool
-    ) -> AsyncGenerator[TokenChunk, None]:
-        response, finished = self._generate.remote(prompt, params, eager), False
+    async def generate(self, order: Order) -> AsyncGenerator[Progress, None]:
+        # gRPC carries a chunk for half the work that Ray's objects take, but only up to 4 MB.
+        small = order.stream and len(order.prompt) < _SMALL_PROMPT
+        method = self._handle.options(method_name="generate", stream=True, _by_reference=not small)
+        response, finished = method.remote(order), False
         try:
-            async for chunk in response:
-                finished = chunk.finish_reason is not None
-                yield chunk
+            async for progress in response:
+                finished = progress.done
+                yield progress
         except RayTaskError as error:
             raise (error.cause if isinstance(error.cause, UserError) else error) from None
         finally:
@@ -91,14 +97,18 @@ class ApiFront:
         self._settings, self._engines = settings, engines
 
     def __serve_build_asgi_app__(self) -> Any:
-        from tokenmill_serve.api import create_app
-
-        settings = self._settings
-        model = ModelFolder.open(settings.model, weights=False)
-        return create_app(model, settings.name, _Replicas(self._engines), settings.key_digest)
+        return front_app(self._settings, self._engines)
 
 
-def application(settings: ServiceSettings, replica_resources: dict[str, float]) -> Any:
+def front_app(settings: ServiceSettings, engines: Any) -> Any:
+    """The API, over a handle to the engine replicas."""
+    from tokenmill_serve.api import create_app
+
+    model = ModelFolder.open(settings.model, weights=False)
+    return create_app(model, settings.name, _Replicas(engines), settings.key_digest)
+
+
+def engine_replicas(settings: ServiceSettings, resources: dict[str, float]) -> Any:
     batch = settings.engine.max_sequences
     scaling: dict[str, Any] = {"num_replicas": settings.min_replicas}
     if settings.max_replicas > settings.min_replicas:
@@ -109,20 +119,17 @@ def application(settings: ServiceSettings, replica_resources: dict[str, float]) 
                 "target_ongoing_requests": max(batch // 4, 1),
             }
         }
-    # Serve's defaults, five requests to a replica and a short drain, would starve an engine.
-    shared = {
-        "graceful_shutdown_timeout_s": _DRAIN_SECONDS,
-        "graceful_shutdown_wait_loop_s": 0.2,
-        "logging_config": {"enable_access_log": False},
-    }
-    engines = serve.deployment(
+    return serve.deployment(
         EngineReplica,
-        max_ongoing_requests=4 * batch,
-        ray_actor_options=replica_resources,
+        max_ongoing_requests=4 * batch,  # Serve's default of five would starve an engine
+        ray_actor_options=resources,
         **scaling,
-        **shared,
-    )
-    front = serve.deployment(
-        ApiFront, max_ongoing_requests=_FRONT_REQUESTS, ray_actor_options={"num_cpus": 0}, **shared
-    )
-    return front.bind(settings, engines.bind(settings))
+        **_SHARED,
+    ).bind(settings)
+
+
+def with_front(settings: ServiceSettings, engines: Any) -> Any:
+    """The whole service, for Serve's proxies to route to."""
+    return serve.deployment(
+        ApiFront, max_ongoing_requests=_FRONT_REQUESTS, ray_actor_options={"num_cpus": 0}, **_SHARED
+    ).bind(settings, engines)

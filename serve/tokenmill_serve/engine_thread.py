@@ -1,59 +1,81 @@
-"""Runs an engine on its own thread, and hands its tokens to coroutines."""
+"""Runs an engine on its own thread, and hands its tokens to coroutines that turn them into text."""
 
 import asyncio
 import queue
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 
 from tokenmill.engine.engine import Engine
-from tokenmill.engine.request import Request, SamplingParams
-from tokenmill_serve.backend import TokenChunk
+from tokenmill.engine.request import Output, Request
+from tokenmill.text.stream import TextStream
+from tokenmill.text.tokenizer import Tokenizer
+from tokenmill_serve.backend import Order, Piece, Progress
 
-# A chunk costs three processes far more than a token costs the engine, so chunks are coalesced.
-# The more streams there are, the longer each waits.
+# A chunk costs three processes as much as a token costs the engine, so chunks are coalesced: the
+# more streams, the longer. All go out together, while those processes' code is in cache.
 _SECONDS_PER_STREAM, _MIN_SECONDS, _MAX_SECONDS = 0.015, 0.05, 0.25
 
 
-@dataclass
+@dataclass(eq=False)
 class _Listener:
-    deliver: Callable[[TokenChunk | Exception], object]
+    deliver: Callable[[list[Output] | Exception], object]
     eager: bool
-    tokens: list[int] = field(default_factory=list)
-    due: float = 0  # so the first token goes out at once
+    outputs: list[Output] = field(default_factory=list)
+    begun: bool = False  # the first token goes out at once
 
 
 class EngineThread:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._inbox: queue.SimpleQueue[tuple[Request, _Listener | None]] = queue.SimpleQueue()
+    def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
+        self._engine, self._tokenizer = engine, tokenizer
+        # Without a listener, the requests are to be ended.
+        self._inbox: queue.SimpleQueue[tuple[Sequence[Request], _Listener | None]]
+        self._inbox = queue.SimpleQueue()
         self._listeners: dict[Request, _Listener] = {}
+        self._next_flush = 0.0
         self.failure: Exception | None = None
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
     async def is_ready(self) -> bool:
         return self.failure is None
 
-    async def generate(
-        self, prompt: list[int], params: SamplingParams, eager: bool
-    ) -> AsyncGenerator[TokenChunk, None]:
-        request, loop = self._engine.request(prompt, params), asyncio.get_running_loop()
-        arrivals: asyncio.Queue[TokenChunk | Exception] = asyncio.Queue()
+    async def generate(self, order: Order) -> AsyncGenerator[Progress, None]:
+        requests = self._engine.requests(order.prompt, order.params)
+        texts = {r: TextStream(self._tokenizer, order.prompt, order.stop) for r in requests}
+        arrivals: asyncio.Queue[list[Output] | Exception] = asyncio.Queue()
+        loop, pieces, done = asyncio.get_running_loop(), [], False
         listener = _Listener(
-            lambda item: loop.call_soon_threadsafe(arrivals.put_nowait, item), eager
+            lambda item: loop.call_soon_threadsafe(arrivals.put_nowait, item),
+            eager=order.stream or bool(order.stop),
         )
-        self._inbox.put((request, listener))
+        self._inbox.put((requests, listener))
         try:
-            while True:
-                chunk = await arrivals.get()
-                if isinstance(chunk, Exception):
-                    raise RuntimeError("the engine failed") from chunk
-                yield chunk
-                if chunk.finish_reason:
-                    return
+            while not done:
+                outputs = await arrivals.get()
+                if isinstance(outputs, Exception):
+                    raise RuntimeError("the engine failed") from outputs
+                pieces += self._decode(outputs, texts)
+                done = all(text.finish_reason for text in texts.values())
+                if done or (order.stream and pieces):
+                    tokens = sum(text.tokens for text in texts.values())
+                    yield Progress(pieces, tokens, requests[0].cached or 0, done)
+                    pieces = []
         finally:
-            self._inbox.put((request, None))
+            self._inbox.put((requests, None))
+
+    def _decode(self, outputs: list[Output], texts: dict[Request, TextStream]) -> list[Piece]:
+        by_request: dict[Request, list[Output]] = {}
+        for output in outputs:
+            if not texts[output.request].finish_reason:
+                by_request.setdefault(output.request, []).append(output)
+        pieces = []
+        for request, own in by_request.items():
+            text = texts[request].add([output.token for output in own], own[-1].finish_reason)
+            pieces.append(Piece(request.choice, text, texts[request].finish_reason))
+            if texts[request].finish_reason:  # perhaps by a stop string, which only we can see
+                self._inbox.put(([request], None))
+        return pieces
 
     def _run(self) -> None:
         try:
@@ -69,21 +91,25 @@ class EngineThread:
             if listener := self._inbox.get()[1]:
                 listener.deliver(self.failure)
 
-    def _accept(self, request: Request, listener: _Listener | None) -> None:
-        if listener:
-            self._listeners[request] = listener
-            self._engine.scheduler.add(request)
-        else:
-            del self._listeners[request]
-            self._engine.scheduler.remove(request)
+    def _accept(self, requests: Sequence[Request], listener: _Listener | None) -> None:
+        for request in requests:
+            if listener:
+                self._listeners[request] = listener
+                self._engine.scheduler.add(request)
+            else:
+                self._listeners.pop(request, None)
+                self._engine.scheduler.remove(request)
 
     def _step(self) -> None:
-        outputs = self._engine.step()
-        now = time.monotonic()
-        pause = min(max(_SECONDS_PER_STREAM * len(outputs), _MIN_SECONDS), _MAX_SECONDS)
-        for request, token, reason in outputs:
-            listener = self._listeners[request]
-            listener.tokens.append(token)
-            if reason or (listener.eager and now >= listener.due):
-                listener.deliver(TokenChunk(listener.tokens, reason))
-                listener.tokens, listener.due = [], now + pause
+        outputs, ready = self._engine.step(), set()
+        if flush := time.monotonic() >= self._next_flush:
+            pause = _SECONDS_PER_STREAM * len(self._engine.scheduler.running)
+            self._next_flush = time.monotonic() + min(max(pause, _MIN_SECONDS), _MAX_SECONDS)
+        for output in outputs:
+            listener = self._listeners[output.request]
+            listener.outputs.append(output)
+            if output.finish_reason or (listener.eager and (flush or not listener.begun)):
+                ready.add(listener)
+        for listener in ready:
+            listener.deliver(listener.outputs)
+            listener.outputs, listener.begun = [], True

@@ -42,7 +42,6 @@ class StreamOptions(_Body):
 
 class GenerationBody(_Body, SamplingParams):
     NEUTRAL: ClassVar[dict[str, Any]] = {
-        "n": 1,
         "best_of": 1,
         "echo": False,
         "logprobs": False,

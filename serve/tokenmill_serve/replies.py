@@ -1,23 +1,19 @@
 """OpenAI's replies, whole or as server-sent events."""
 
+import itertools
 import json
 import logging
+import operator
 import time
 import uuid
 from collections.abc import AsyncIterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from tokenmill.engine.request import FinishReason
+from tokenmill_serve.backend import Piece, Progress
 
 log = logging.getLogger(__name__)
-
-
-class TextPiece(NamedTuple):
-    text: str
-    finish_reason: FinishReason | None
-    tokens_so_far: int
 
 
 def error_body(status: int, message: str, code: str | None = None) -> dict[str, Any]:
@@ -38,54 +34,64 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
+        self._opened: set[int] = set()
 
-    async def whole(self, pieces: AsyncIterator[TextPiece]) -> JSONResponse:
-        received = [piece async for piece in pieces]
-        text, last = "".join(piece.text for piece in received), received[-1]
-        content = (
-            {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
-        )
+    def whole(self, progress: Progress) -> JSONResponse:
+        choices = []
+        by_choice = operator.attrgetter("choice")
+        for _, group in itertools.groupby(sorted(progress.pieces, key=by_choice), by_choice):
+            pieces = list(group)
+            text = "".join(piece.text for piece in pieces)
+            message = {"message": {"role": "assistant", "content": text}}
+            choices.append(_choice(message if self._chat else {"text": text}, pieces[-1]))
         kind = "chat.completion" if self._chat else "text_completion"
-        body = {**self._head, "object": kind, "choices": [_choice(content, last)]}
-        return JSONResponse(body | {"usage": self._usage(last)})
+        usage = self._usage(progress)
+        return JSONResponse({**self._head, "object": kind, "choices": choices, "usage": usage})
 
     async def events(
-        self, first: TextPiece, rest: AsyncIterator[TextPiece], include_usage: bool
+        self, first: Progress, rest: AsyncIterator[Progress], include_usage: bool
     ) -> AsyncIterator[str]:
-        piece = first
-        yield self._event(piece, role="assistant")
+        progress = first
         try:
-            async for piece in rest:
-                if piece.text or piece.finish_reason:
-                    yield self._event(piece)
+            while not progress.done:
+                if events := self._events(progress):
+                    yield events
+                progress = await anext(rest)
         except Exception:
             # The status has gone out, so this is the only way left to say that the text is cut.
             log.exception("A stream failed")
             yield _data(error_body(500, "the engine failed while answering"))
             return
-        usage = self._chunk(choices=[], usage=self._usage(piece)) if include_usage else ""
-        yield f"{usage}data: [DONE]\n\n"
+        usage = self._chunk(choices=[], usage=self._usage(progress)) if include_usage else ""
+        yield f"{self._events(progress)}{usage}data: [DONE]\n\n"
 
-    def _event(self, piece: TextPiece, **opening: str) -> str:
-        content = (
-            {"delta": {**opening, "content": piece.text}} if self._chat else {"text": piece.text}
-        )
-        return self._chunk(choices=[_choice(content, piece)])
+    def _events(self, progress: Progress) -> str:
+        events = ""
+        for piece in progress.pieces:
+            opening = {} if piece.choice in self._opened else {"role": "assistant"}
+            self._opened.add(piece.choice)
+            if piece.text or piece.finish_reason or opening:
+                delta = {"delta": {**opening, "content": piece.text}}
+                choice = _choice(delta if self._chat else {"text": piece.text}, piece)
+                events += self._chunk(choices=[choice])
+        return events
 
     def _chunk(self, **fields: Any) -> str:
         kind = "chat.completion.chunk" if self._chat else "text_completion"
         return _data({**self._head, "object": kind, **fields})
 
-    def _usage(self, last: TextPiece) -> dict[str, int]:
+    def _usage(self, last: Progress) -> dict[str, Any]:
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": last.tokens_so_far,
-            "total_tokens": self._prompt_tokens + last.tokens_so_far,
+            "completion_tokens": last.tokens,
+            "total_tokens": self._prompt_tokens + last.tokens,
+            "prompt_tokens_details": {"cached_tokens": last.cached_tokens},
         }
 
 
-def _choice(content: dict[str, Any], piece: TextPiece) -> dict[str, Any]:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": piece.finish_reason}
+def _choice(content: dict[str, Any], piece: Piece) -> dict[str, Any]:
+    ending = {"logprobs": None, "finish_reason": piece.finish_reason}
+    return {"index": piece.choice, **content, **ending}
 
 
 def _data(value: dict[str, Any]) -> str:

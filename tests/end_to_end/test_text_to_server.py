@@ -46,7 +46,9 @@ def is_loopback(address):
 def test_a_recipe_ends_in_a_server_and_a_stock_checkpoint(tokenmill, books, tmp_path):
     run, port = tmp_path / "run", free_port()
     recipe = ["run", "configs/tiny-moe.yaml", f"data.inputs={books}", f"run.dir={run}", *SMALL]
-    server = tokenmill(*recipe, "--serve", "--port", port, "--api-key", "k", "--json")
+    proxied = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": ""}  # must go unused
+    serve = ["--serve", "--port", port, "--api-key", "k", "--json"]
+    server = tokenmill(*recipe, *serve, environment=proxied)
     with server.client(port, "k") as client:
         chunks = client.completions.create(
             model="run", prompt="At 3 the otter", temperature=0, max_tokens=12, stream=True
@@ -139,8 +141,9 @@ def test_a_hub_model_gives_stock_greedy_text_in_a_starved_server(tokenmill):
 
     with server.client(port) as client, ThreadPoolExecutor(16) as pool:
         alone, replies = ask(questions[0]), list(pool.map(ask, questions))
-        with pytest.raises(openai.BadRequestError, match="the limit is 384"):
-            ask("word " * 400)
+        for stream in (False, True):  # which travel by different routes
+            with pytest.raises(openai.BadRequestError, match="the limit is 384"):
+                client.completions.create(model=SMOL, prompt="word " * 400, stream=stream)
         open_stream = client.completions.create(
             model=SMOL, prompt="Hi", max_tokens=200, stream=True, extra_body={"ignore_eos": True}
         )

@@ -12,9 +12,9 @@ import pytest
 
 from tests.helpers import plan_for, read_metrics, wait_until
 from tests.workers import Workers
-from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.checkpoint.load import read_parameters
+from tokenmill import load
 from tokenmill.checkpoint.manifest import newest_checkpoint
+from tokenmill.machine import free_port
 from tokenmill_jobs.launcher import PRIVATE_ENVIRONMENT
 
 # Constant, low rates: the run ends when we stop it, and rounding does not grow into divergence.
@@ -100,5 +100,13 @@ def test_a_run_on_s3_saves_on_notice_loses_a_node_and_gains_one(
         worker.train(plan_for(tmp_path / "whole", shards, {"size": 1}, **SETTINGS), len(rows))
     whole = read_metrics(tmp_path / "whole")
     assert [row["loss"] for row in rows] == pytest.approx([row["loss"] for row in whole], rel=1e-4)
-    model = ModelFolder.open(str(run))
-    assert len(dict(read_parameters(model))) > 10
+
+    # On a cluster, the API front is a deployment behind Serve's proxies.
+    server = tokenmill("serve", run, "--port", port := free_port(), environment=environment)
+    greedy = {"model": "run", "prompt": [9, 10], "temperature": 0, "max_tokens": 8}
+    with server.client(port) as client:
+        whole = client.completions.create(**greedy).choices[0].text
+        chunks = list(client.completions.create(**greedy, stream=True))
+    server.finish(send=signal.SIGTERM)
+    (expected,) = load(str(run)).generate([[9, 10]], temperature=0, max_tokens=8)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == whole == expected.text

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import save_stock, stock_model
+from tokenmill.machine import free_port
 from tokenmill_jobs.cli import main
 
 
@@ -67,6 +68,15 @@ def test_generate(tokenmill, tokenizer):
     assert tokenmill(*arguments)[:2] == (0, result["text"] + "\n")
 
 
+def test_export_names_its_file_and_overwrites_none(tokenmill, tokenizer):
+    model = save_stock(stock_model("llama"), tokenizer, "mine")
+    result = json.loads(tokenmill("export", model, "--format", "gguf", "--json")[1])
+    assert result["bytes"] == Path("mine.gguf").stat().st_size
+    status, _, error = tokenmill("export", model, "--type", "q8_0")
+    assert (status, Path("mine.gguf").stat().st_size) == (2, result["bytes"])
+    assert "already exists" in error
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -79,6 +89,11 @@ def test_generate(tokenmill, tokenizer):
         ("data inspect ftp://x", "s3://"),
         ("generate ./none hi", "not a model folder"),
         ("generate ./none hi --top-p 2", "top_p"),
+        ("generate ./none hi --tensor-parallel 0", "tensor_parallel"),
+        ("export ./none --format gguf", "not a model folder"),
+        ("bench localhost:8000", "give a URL"),
+        ("bench http://127.0.0.1:{free}", "cannot reach"),
+        ("bench http://127.0.0.1:{free} --max-tokens 9:1", "MIN:MAX"),
         ("serve ./none --replicas 3:1", "MIN:MAX"),
         ("serve ./none --host 0.0.0.0", "--api-key"),
         ("serve ./none --port {busy}", "change --port"),
@@ -86,7 +101,9 @@ def test_generate(tokenmill, tokenizer):
 )
 def test_mistakes_exit_2_with_a_remedy(tokenmill, command, message):
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        status, out, err = tokenmill(*command.format(busy=busy.getsockname()[1]).split())
+        status, out, err = tokenmill(
+            *command.format(busy=busy.getsockname()[1], free=free_port()).split()
+        )
     assert (status, out) == (2, "")
     assert message in err
 

@@ -3,19 +3,20 @@
 import http.client
 import json
 import socket
-import threading
 from types import SimpleNamespace
 
 import openai
 import pytest
-import uvicorn
 
 from tests.helpers import save_stock, stock_model, wait_until
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.engine.engine import Engine
+from tokenmill.engine.loading import load_engine
 from tokenmill.engine.request import SamplingParams
+from tokenmill.errors import UserError
+from tokenmill_jobs.bench_job import request_body, send_all, summarize
 from tokenmill_serve.api import create_app
 from tokenmill_serve.engine_thread import EngineThread
+from tokenmill_serve.listener import listening
 from tokenmill_serve.settings import key_digest
 
 KEY, CONTEXT = "secret", 100_000
@@ -31,11 +32,8 @@ def model(tmp_path_factory, tokenizer):
 
 @pytest.fixture
 def service(model):
-    engine, listener = Engine.load(model), socket.create_server(("127.0.0.1", 0))
-    app = create_app(model, "m", EngineThread(engine), key_digest(KEY))
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
-    thread = threading.Thread(target=server.run, args=([listener],))
-    thread.start()
+    engine, listener = load_engine(model), socket.create_server(("127.0.0.1", 0))
+    app = create_app(model, "m", EngineThread(engine, model.tokenizer), key_digest(KEY))
     port = listener.getsockname()[1]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
 
@@ -44,16 +42,14 @@ def service(model):
         connection.request(method, path, body, {"Authorization": f"Bearer {key}"})
         return connection
 
-    with client:
-        yield SimpleNamespace(client=client, engine=engine, send=send)
-    server.should_exit = True
-    thread.join()
+    with listening(app, listener), client:
+        yield SimpleNamespace(client=client, engine=engine, send=send, port=port)
 
 
 def test_a_completion_is_the_engines_streamed_or_not(service, model):
     prompt = model.tokenizer.encode_prompt("At 3")
     params = SamplingParams(max_tokens=60, seed=1, ignore_eos=True)
-    expected = model.tokenizer.decode(Engine.load(model).generate([prompt], params)[0])
+    expected = model.tokenizer.decode(load_engine(model).generate([prompt], params)[0])
     whole = service.client.completions.create(prompt="At 3", **SEEDED)
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == (expected, "length")
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), 60)
@@ -93,11 +89,51 @@ def test_the_end_token_and_stop_strings_end_an_answer(service):
     assert (stopped.text, stopped.finish_reason) == (text[:20], "stop")
 
 
+def test_choices_differ_repeat_and_stop_apart(service):
+    def texts(**settings):
+        reply = service.client.completions.create(prompt="At", n=3, **SEEDED | settings)
+        assert [choice.index for choice in reply.choices] == [0, 1, 2]
+        return [choice.text for choice in reply.choices]
+
+    first, second, third = texts()
+    assert len({first, second, third}) == 3
+    stop = second[20:26]
+    assert texts(stop=stop) == [first, second[:20], third]
+    streamed = ["", "", ""]
+    for chunk in service.client.completions.create(prompt="At", n=3, stream=True, **SEEDED):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == [first, second, third]
+
+
+def test_usage_counts_cached_tokens_within_a_salt(service):
+    def cached(salt):
+        settings = SEEDED | {"max_tokens": 1, "extra_body": {"cache_salt": salt}}
+        usage = service.client.completions.create(prompt=list(range(100)), **settings).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(salt) for salt in ("", "", "mine", "mine")] == [0, 96, 0, 96]
+
+
+def test_bench_counts_what_the_server_did(service):
+    bodies = [
+        request_body(prompt, chat, max_tokens=7, ignore_eos=True)
+        for prompt, chat in [("At 3", False), ([5, 6, 7], False), ("Hi", True)]
+    ]
+    url = f"http://127.0.0.1:{service.port}"
+    answers = send_all(url, bodies, 2, key=KEY)
+    result = summarize(answers)
+    assert (result["requests"], result["output_tokens"]) == (3, 21)
+    assert 3 in [answer.usage["prompt_tokens"] for answer in answers]
+    assert 0 < result["first_token_ms"]["p50"] <= result["first_token_ms"]["p99"]
+    with pytest.raises(UserError, match="answered 401"):
+        send_all(url, bodies, 2)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ({"n": 2}, "n is not supported"),
+        ({"n": 129}, "n: Input should be less"),
         ({"logprobs": 0}, "logprobs"),
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
         ({"temprature": 1}, "temprature"),
@@ -128,12 +164,12 @@ def test_keys_health_and_models(service):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_hanging_up_frees_the_cache(service, stream):
-    scheduler, blocks = service.engine.scheduler, len(service.engine.scheduler.pool.free)
+    scheduler, blocks = service.engine.scheduler, service.engine.scheduler.pool.size
     body = {"prompt": "At", "max_tokens": CONTEXT - 9, "ignore_eos": True, "stream": stream}
     connection = service.send("POST", "/v1/completions", json.dumps(body))
     request = wait_until(lambda: scheduler.running[:])[0]
     connection.close()
-    wait_until(lambda: len(scheduler.pool.free) == blocks)
+    wait_until(lambda: scheduler.pool.free == blocks)
     assert request.finish_reason is None
 
 

@@ -1,90 +1,108 @@
-"""The one engine behind `generate` and the server."""
+"""The one engine behind `generate`, the Python API and the server."""
 
-from collections.abc import Sequence
+import random
+import uuid
+from collections.abc import Iterator, Sequence
 
-import torch
-
-from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.checkpoint.load import load_decoder
 from tokenmill.engine.blocks import BlockPool
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.request import Output, Request, SamplingParams
 from tokenmill.engine.runner import Runner
-from tokenmill.engine.sampler import Sampler
+from tokenmill.engine.sampler import Picks, Sampler
 from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.speculation import Drafter, Speculation
 from tokenmill.errors import UserError
 from tokenmill.kernels.interface import BLOCK_TOKENS
-from tokenmill.kernels.reference import ReferenceKernels
-from tokenmill.machine import available_cores, available_memory
 from tokenmill.model.decoder import Decoder
 
-_LEAST_KV_TOKENS = 1024
+# Reading the weights takes about as long as the arithmetic of this many tokens.
+_FIXED_COST = {"cpu": 10, "cuda": 64}
 
 
 class Engine:
     def __init__(
-        self, decoder: Decoder, options: EngineOptions, vocabulary: int, stop_tokens: frozenset[int]
+        self,
+        decoder: Decoder,
+        blocks: int,
+        options: EngineOptions,
+        vocabulary: int,
+        stop_tokens: frozenset[int] = frozenset(),
+        drafter: Drafter | None = None,
+        version: str = "",
     ) -> None:
-        kv_tokens = options.kv_tokens or _affordable_kv_tokens(decoder, options)
-        pool = BlockPool(-(-kv_tokens // BLOCK_TOKENS), BLOCK_TOKENS)
-        limits = options.step_tokens, options.max_sequences
-        self.scheduler = Scheduler(pool, *limits)
-        self.runner = Runner(decoder, len(pool.free), *limits)
+        """`loading.load_engine` makes one from a model folder."""
+        pool = BlockPool(blocks, BLOCK_TOKENS, version)
+        self.scheduler = Scheduler(pool, options.step_tokens, options.max_sequences)
+        self.runner = Runner(decoder, blocks, options)
         self.sampler = Sampler(decoder.kernels, vocabulary)
-        self.max_length = min(decoder.config.context, pool.capacity)
+        device = self.runner.inputs.device.type
+        self.speculation = drafter and Speculation(drafter, self.scheduler, _FIXED_COST[device])
+        # Whether a step is queued before the last one's tokens are read. Guesses need them first.
+        self.overlaps = device == "cuda" and not drafter
+        self.max_length = min(decoder.config.context, blocks * BLOCK_TOKENS)
         self._vocabulary, self._stop_tokens = vocabulary, stop_tokens
+        self._unread: Picks | None = None
 
-    @staticmethod
-    def load(model: ModelFolder, options: EngineOptions | None = None) -> "Engine":
-        options = options or EngineOptions()
-        if options.uses_gpu(torch.cuda.is_available()):
-            decoder = load_decoder(model, ReferenceKernels()).cuda()
-        else:
-            from tokenmill.kernels.cpu.backend import CpuKernels
-
-            kernels = CpuKernels(options.threads or available_cores(), options.quantize == "int8")
-            decoder = load_decoder(model, kernels)
-        return Engine(decoder, options, model.vocabulary, model.stop_tokens)
-
-    def request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
-        """Checks a prompt. Give the result to `scheduler.add`."""
-        length = len(prompt) + (params.max_tokens or 1)
-        if length > self.max_length:
-            raise UserError(
-                f"the prompt has {len(prompt)} tokens and asks for {length - len(prompt)} more, "
-                f"but the limit is {self.max_length} in all: shorten it or lower max_tokens"
-            )
-        if not prompt or min(prompt) < 0 or max(prompt) >= self._vocabulary:
-            raise UserError(f"a prompt needs token ids from 0 to {self._vocabulary - 1}")
+    def requests(self, prompt: Sequence[int], params: SamplingParams) -> list[Request]:
+        """Checks a prompt, and returns a request for each choice."""
+        self._check(prompt, params.max_tokens or 1)
+        length = len(prompt) + params.max_tokens if params.max_tokens else self.max_length
         stop_tokens = frozenset() if params.ignore_eos else self._stop_tokens
-        return Request(
-            list(prompt), params, length if params.max_tokens else self.max_length, stop_tokens
-        )
+        # Seeded by text, because an int and its negative would give the same stream.
+        keys = random.Random(None if params.seed is None else str(params.seed))
+        return [
+            Request(list(prompt), params, length, stop_tokens, len(prompt), keys.getrandbits(63), n)
+            for n in range(params.n)
+        ]
+
+    def scoring(self, tokens: Sequence[int], start: int = 1) -> Request:
+        """A request whose outputs are `tokens[start:]`, with their log-probabilities."""
+        self._check(tokens, 0)
+        assert 0 < start < len(tokens)
+        params = SamplingParams(temperature=0)
+        return Request(list(tokens), params, len(tokens), frozenset(), start, scored=True)
 
     def step(self) -> list[Output]:
         batch = self.scheduler.schedule()
-        tokens = self.sampler.sample(self.runner.forward(batch), batch)
-        return self.scheduler.record(batch, tokens)
+        if self.speculation:
+            batch = self.speculation.extend(batch)
+        picks: Picks | None = self.sampler.sample(self.runner.forward(batch, self._unread), batch)
+        if self.overlaps:
+            picks, self._unread = self._unread, picks
+        return self.scheduler.record(picks.batch, picks.tokens(), picks.logprobs()) if picks else []
 
-    def generate(self, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[list[int]]:
-        """The continuation of each prompt, with the stop token if one ended it."""
-        requests = [self.request(prompt, params) for prompt in prompts]
+    def run(self, requests: Sequence[Request]) -> Iterator[Output]:
+        """For a caller that has the engine to itself. Leaving early ends the requests."""
         for request in requests:
             self.scheduler.add(request)
-        while not self.scheduler.idle:
-            self.step()
-        return [r.tokens[len(prompt) :] for r, prompt in zip(requests, prompts, strict=True)]
+        try:
+            while not self.scheduler.idle:
+                try:
+                    outputs = self.step()
+                except BaseException:  # such as Ctrl-C: blocks may be published but not computed
+                    self.scheduler.pool.version = uuid.uuid4().hex
+                    raise
+                yield from outputs
+        finally:
+            for request in requests:
+                self.scheduler.remove(request)
 
+    def generate(self, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[list[int]]:
+        """Each choice's continuation of each prompt, with the stop token if one ended it."""
+        requests = [request for prompt in prompts for request in self.requests(prompt, params)]
+        continuations: dict[Request, list[int]] = {request: [] for request in requests}
+        for output in self.run(requests):
+            continuations[output.request].append(output.token)
+        return list(continuations.values())
 
-def _affordable_kv_tokens(decoder: Decoder, options: EngineOptions) -> int:
-    config, weight = decoder.config, decoder.head_weight
-    if weight.is_cuda:
-        budget, itemsize = 0.8 * torch.cuda.mem_get_info(weight.device)[0], weight.itemsize
-    else:
-        weights = sum(parameter.nbytes for parameter in decoder.parameters())
-        budget, itemsize = 0.4 * (options.memory_share * available_memory() - weights), 4
-    per_token = 2 * config.layers * config.kv_heads * config.head_dim * itemsize
-    tokens = int(budget / per_token)
-    if tokens < min(config.context, _LEAST_KV_TOKENS):
-        raise UserError("too little memory is left for a KV cache: free some, or set --kv-tokens")
-    return min(tokens, options.max_sequences * config.context)
+    def _check(self, prompt: Sequence[int], more: int) -> None:
+        if len(prompt) + more > self.max_length:
+            wish, remedy = (
+                (f" and asks for {more} more", " or lower max_tokens") if more else ("", "")
+            )
+            raise UserError(
+                f"the prompt has {len(prompt)} tokens{wish}, "
+                f"but the limit is {self.max_length} in all: shorten it{remedy}"
+            )
+        if not prompt or min(prompt) < 0 or max(prompt) >= self._vocabulary:
+            raise UserError(f"a prompt needs token ids from 0 to {self._vocabulary - 1}")

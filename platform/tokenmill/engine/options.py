@@ -1,4 +1,4 @@
-"""How an engine is sized."""
+"""How an engine is set up."""
 
 from typing import Annotated, Literal
 
@@ -10,18 +10,26 @@ from tokenmill.errors import UserError
 class EngineOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    quantize: Literal["int8"] | None = None
+    quantize: Literal["int8", "int4"] | None = None
+    kv_dtype: Literal["float32", "float16", "bfloat16", "int8"] | None = None
+    # "lookup", "off" or a draft MODEL. None: lookup on a CPU; on a GPU, steps overlap instead.
+    speculate: Annotated[str, Field(min_length=1)] | None = None
     device: Literal["cpu", "cuda"] | None = None  # None: a GPU if there is one
+    tensor_parallel: PositiveInt = 1
     threads: PositiveInt | None = None  # None: every core
     kv_tokens: PositiveInt | None = None  # None: from the free memory
     memory_share: Annotated[float, Field(gt=0, le=1)] = 1  # of a machine that replicas share
-    step_tokens: PositiveInt = 512
+    step_tokens: Annotated[int, Field(ge=1, le=1 << 16)] = 512
     max_sequences: PositiveInt = 128
 
-    def uses_gpu(self, has_gpu: bool) -> bool:
-        if self.device == "cuda" and not has_gpu:
+    @property
+    def draft(self) -> str | None:
+        return None if self.speculate in ("lookup", "off") else self.speculate
+
+    def uses_gpu(self, gpus: int) -> bool:
+        """Given how many there are."""
+        if self.device == "cuda" and not gpus:
             raise UserError("there is no GPU here: drop --device cuda")
-        gpu = has_gpu and self.device != "cpu"
-        if gpu and self.quantize:
-            raise UserError("int8 runs on the CPU only: drop --quantize, or add --device cpu")
-        return gpu
+        if self.device != "cpu" and 0 < gpus < self.tensor_parallel:
+            raise UserError(f"--tensor-parallel {self.tensor_parallel} needs more than {gpus} GPUs")
+        return gpus > 0 and self.device != "cpu"

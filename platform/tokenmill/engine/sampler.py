@@ -1,33 +1,64 @@
-"""Picks each request's next token."""
+"""Picks each request's next tokens."""
 
+import itertools
 from collections.abc import Sequence
 
-import torch
+import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
-from tokenmill.engine.scheduler import Chunk
+from tokenmill.engine.request import Chunk, Request
+from tokenmill.engine.transfer import download, upload
 from tokenmill.kernels.interface import Draws, Kernels
 
 _GREEDY_BELOW = 1e-6
 _SMALLEST_TOP_P = 1e-9  # keeps the best token alone
-_LARGEST_UNIFORM = 1 - 2**-24  # in fp32
+_KEY_STRIDE = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, so that keys spread evenly
+
+
+class Picks:
+    """A batch's tokens, which the device may still be drawing."""
+
+    def __init__(self, batch: Sequence[Chunk], tokens: Tensor, logprobs: Tensor | None) -> None:
+        self.batch, self.on_device = batch, tokens
+        self.tokens = download(tokens)
+        self.logprobs = list if logprobs is None else download(logprobs)
+
+    def last_rows(self) -> dict[Request, int]:
+        ends = itertools.accumulate(chunk.picks for chunk in self.batch)
+        return {chunk.request: end - 1 for chunk, end in zip(self.batch, ends, strict=True)}
 
 
 class Sampler:
     def __init__(self, kernels: Kernels, vocabulary: int) -> None:
         self._kernels, self._vocabulary = kernels, vocabulary
 
-    def sample(self, logits: Tensor, batch: Sequence[Chunk]) -> list[int]:
-        requests = [chunk.request for chunk in batch if chunk.samples]
-        if not requests:
-            return []
-        params = [request.params for request in requests]
-        draws = Draws(
-            torch.tensor(
-                [p.temperature if p.temperature >= _GREEDY_BELOW else 0.0 for p in params]
-            ),
-            torch.tensor([max(p.top_k, 0) for p in params]),
-            torch.tensor([max(p.top_p, _SMALLEST_TOP_P) for p in params]),
-            torch.tensor([min(request.random.random(), _LARGEST_UNIFORM) for request in requests]),
+    def sample(self, logits: Tensor, batch: Sequence[Chunk]) -> Picks:
+        rows = [(chunk.request, position) for chunk in batch for position in chunk.picked]
+        if not rows:
+            return Picks(batch, logits.new_empty(0), None)
+        columns = zip(*(_draw(*row) for row in rows), strict=True)
+        kinds = np.float32, np.int64, np.float32, np.float32, np.int64
+        draws = (
+            upload(np.array(*pair), logits.device) for pair in zip(columns, kinds, strict=True)
         )
-        return self._kernels.sample(logits, self._vocabulary, draws).tolist()
+        tokens = self._kernels.sample(logits, self._vocabulary, Draws(*draws))
+        if not any(chunk.request.scored for chunk in batch):
+            return Picks(batch, tokens, None)
+
+        known = [r.tokens[position] if position < len(r.tokens) else -1 for r, position in rows]
+        given = upload(np.array(known), logits.device)
+        tokens = given.where(given >= 0, tokens)
+        losses = F.cross_entropy(logits[:, : self._vocabulary].float(), tokens, reduction="none")
+        return Picks(batch, tokens, -losses)
+
+
+def _draw(request: Request, position: int) -> tuple[float, int, float, float, int]:
+    params = request.params
+    return (
+        params.temperature if params.temperature >= _GREEDY_BELOW else 0,
+        max(params.top_k, 0),
+        max(params.top_p, _SMALLEST_TOP_P),
+        params.min_p,
+        (request.key + position * _KEY_STRIDE) % 2**63,
+    )

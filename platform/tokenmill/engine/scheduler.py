@@ -1,26 +1,16 @@
 """Decides what each step computes. There are no phases: one token budget closes the gaps."""
 
+import itertools
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 from tokenmill.engine.blocks import BlockPool
-from tokenmill.engine.request import Output, Request
-
-
-class Chunk(NamedTuple):
-    request: Request
-    start: int
-    end: int
-
-    @property
-    def samples(self) -> bool:
-        return self.end == len(self.request.tokens)
+from tokenmill.engine.request import PENDING, Chunk, Output, Request
 
 
 class Scheduler:
     def __init__(self, pool: BlockPool, step_tokens: int, max_sequences: int) -> None:
-        self.pool, self._step_tokens, self._max_sequences = pool, step_tokens, max_sequences
+        self.pool, self.step_tokens, self._max_sequences = pool, step_tokens, max_sequences
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
         self.preemptions = 0
@@ -33,43 +23,64 @@ class Scheduler:
         self.waiting.append(request)
 
     def remove(self, request: Request) -> None:
-        """Also ends a request early. One that has already finished is ignored."""
-        for queue in (self.running, self.waiting):
-            if request in queue:
-                queue.remove(request)
-        self.pool.release(request)
+        """Also ends a request early. One that has already ended is ignored."""
+        if not request.ended:
+            request.ended = True
+            (self.running if request.blocks else self.waiting).remove(request)
+            self.pool.release(request)
 
     def schedule(self) -> list[Chunk]:
+        """It may be called once more before a batch is recorded."""
         batch: list[Chunk] = []
-        budget = self._step_tokens
-        while budget and (len(batch) < len(self.running) or self._admit()):
-            request = self.running[len(batch)]
-            if not self.pool.grow(request):
+        budget, seen = self.step_tokens, 0
+        while budget and (seen < len(self.running) or self._admit()):
+            request = self.running[seen]
+            start = request.computed
+            # A request's last token is never computed, as nothing follows it.
+            end = min(max(len(request.tokens), start + 1), request.max_length - 1, start + budget)
+            if not self.pool.grow(request, end):
                 self._preempt_youngest()
                 continue
-            end = min(len(request.tokens), request.computed + budget)
-            batch.append(Chunk(request, request.computed, end))
-            budget -= end - request.computed
+            if end > start:
+                picks = max(end - max(start, request.next_output - 1), 0)
+                batch.append(Chunk(request, start, request.tokens[start:end] or [PENDING], picks))
+                request.computed = end
+                self.pool.publish(request)
+            budget, seen = budget - (end - start), seen + 1
         return batch
 
-    def record(self, batch: Sequence[Chunk], tokens: Sequence[int]) -> list[Output]:
-        """`tokens` has one entry for each chunk that samples."""
-        sampled = [chunk.request for chunk in batch if chunk.samples]
-        for chunk in batch:
-            chunk.request.computed = chunk.end
+    def record(
+        self, batch: Sequence[Chunk], tokens: Iterable[int], logprobs: Iterable[float] = ()
+    ) -> list[Output]:
+        """`tokens` has an entry for each pick."""
+        picks = ((chunk, position) for chunk in batch for position in chunk.picked)
         outputs = []
-        for request, token in zip(sampled, tokens, strict=True):
-            request.tokens.append(token)
-            outputs.append(Output(request, token, request.finish_reason))
-            if request.finish_reason:
+        for (chunk, position), token, logprob in itertools.zip_longest(picks, tokens, logprobs):
+            request, before = chunk.request, chunk.tokens[position - 1 - chunk.start]
+            # Dropped: a pick that follows a wrong draft, or that a preemption repeated.
+            if request.ended or position != request.next_output:
+                continue
+            if before not in (request.tokens[position - 1], PENDING):
+                continue
+            if position == len(request.tokens):
+                request.tokens.append(token)
+                if position > chunk.picked.start:  # after a draft that proved right
+                    request.computed = max(request.computed, position)
+            request.next_output += 1
+            reason = request.finish_reason
+            outputs.append(Output(request, token, reason, logprob if request.scored else None))
+            if reason:
                 self.remove(request)
         return outputs
 
     def _admit(self) -> bool:
         has_seat = self.waiting and len(self.running) < self._max_sequences
-        if not (has_seat and self.pool.grow(self.waiting[0])):
+        if not (has_seat and self.pool.admit(self.waiting[0])):
             return False
-        self.running.append(self.waiting.popleft())
+        request = self.waiting.popleft()
+        self.running.append(request)
+        if request.cached is None:
+            request.cached = request.computed
         return True
 
     def _preempt_youngest(self) -> None:

@@ -7,6 +7,11 @@ from torch import Tensor, nn
 
 BLOCK_TOKENS = 32
 
+# A token's noise is a 32-bit hash of its id and a draw's key. Each half of the key is added, and
+# followed by rounds of `x ^= x >> 16; x *= factor`. The scale keeps the result below 1 in fp32.
+NOISE_FACTORS = (0x21F0AAAD, 0x735A2D97)
+NOISE_SCALE = 2.0**-32 * (1 - 2.0**-22)
+
 
 class Routing(NamedTuple):
     logits: Tensor  # [T, experts]
@@ -19,6 +24,7 @@ class KvPages(NamedTuple):
 
     keys: Tensor
     values: Tensor
+    scales: Tensor  # of each key and each value. Empty unless they are int8
 
 
 class PageMap(NamedTuple):
@@ -35,7 +41,8 @@ class Draws(NamedTuple):
     temperature: Tensor  # 0 is greedy
     top_k: Tensor  # 0 keeps all
     top_p: Tensor
-    uniform: Tensor  # in [0, 1)
+    min_p: Tensor
+    key: Tensor  # 63 random bits
 
 
 class Kernels(Protocol):
@@ -68,8 +75,11 @@ class Kernels(Protocol):
     ) -> Tensor:
         """The weighted sum of each token's SwiGLU experts. Weights are [experts, out, in]."""
 
+    def activations(self, weight: Tensor) -> Tensor:
+        """An empty tensor with the device and dtype in which a model with `weight` computes."""
+
     def kv_pages(self, blocks: int, kv_heads: int, head_dim: int, like: Tensor) -> KvPages:
-        """An empty cache for a model with weights such as `like`."""
+        """An empty cache with the device and dtype of `like`."""
 
     def paged_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, pages: KvPages, page_map: PageMap
@@ -77,13 +87,18 @@ class Kernels(Protocol):
         """Stores the keys and values, then attends causally within each sequence."""
 
     def sample(self, logits: Tensor, vocabulary: int, draws: Draws) -> Tensor:
-        """A token below `vocabulary` for each row: top-k, then top-p, then the inverse CDF.
+        """A token below `vocabulary` for each row, from those that top-k, top-p and min-p keep.
 
-        Tokens that tie with the last one kept are kept too.
+        Tokens that tie with the last one kept are kept too. They race: each takes an exponential
+        time, made from its noise, over its probability. So two models that draw with one key
+        mostly agree, which is what a draft needs.
         """
+
+    def in_place(self, x: Tensor, change: Callable[[Tensor], object]) -> None:
+        """Lets torch code, such as a collective, change `x` when its turn comes."""
 
     def capture(self, function: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         """Returns `run(n)`: `function` of the first n rows that `inputs` hold at that time.
 
-        The result is valid until the next run.
+        The result is valid until the next run. A device may pad the inputs with rows of zeros.
         """

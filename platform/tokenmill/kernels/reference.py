@@ -1,4 +1,4 @@
-"""Plain torch: what training differentiates, what other devices run, and the tests' oracle."""
+"""Plain torch: what training differentiates, and the oracle for each device's own kernels."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tokenmill.kernels.interface import BLOCK_TOKENS, Draws, KvPages, PageMap, Routing
+from tokenmill.kernels.interface import (
+    BLOCK_TOKENS,
+    NOISE_FACTORS,
+    NOISE_SCALE,
+    Draws,
+    KvPages,
+    PageMap,
+    Routing,
+)
+from tokenmill.kernels.rounding import round_to_int8
 
 
 class ReferenceKernels:
@@ -64,21 +73,31 @@ class ReferenceKernels:
         """Each row through the expert it chose. `choices` is sorted."""
         experts = torch.arange(len(gate), device=rows.device)
         ends = torch.searchsorted(choices, experts, right=True, out_int32=True)
+        inner = self.swiglu(*self.grouped_linear(rows, ends, gate, up))
+        return self.grouped_linear(inner, ends, down)[0]
 
-        def linear(x: Tensor, weights: Tensor) -> Tensor:
-            return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
+    def grouped_linear(self, x: Tensor, ends: Tensor, *stacks: Tensor) -> Sequence[Tensor]:
+        """For each stack, the rows up to ends[e] multiplied by its matrix e."""
+        return [F.grouped_mm(x, stack.transpose(1, 2), offs=ends) for stack in stacks]
 
-        return linear(self.swiglu(linear(rows, gate), linear(rows, up)), down)
+    def activations(self, weight: Tensor) -> Tensor:
+        return weight.new_empty(0)
 
     def kv_pages(self, blocks: int, kv_heads: int, head_dim: int, like: Tensor) -> KvPages:
-        return KvPages(*like.new_empty(2, blocks, BLOCK_TOKENS, kv_heads, head_dim))
+        keys, values = like.new_empty(2, blocks, BLOCK_TOKENS, kv_heads, head_dim)
+        scaled = 0 if like.is_floating_point() else blocks
+        scales = torch.empty(scaled, BLOCK_TOKENS, kv_heads, 2, device=like.device)
+        return KvPages(keys, values, scales)
 
     def paged_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, pages: KvPages, page_map: PageMap
     ) -> Tensor:
         positions, owners, tables = page_map
         blocks, slots = tables[owners, positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
-        pages.keys[blocks, slots], pages.values[blocks, slots] = keys, values
+        for side, (page, new) in enumerate([(pages.keys, keys), (pages.values, values)]):
+            if len(pages.scales):
+                new, pages.scales[blocks, slots, :, side] = round_to_int8(new)
+            page[blocks, slots] = new.to(page.dtype)
 
         sequences, counts = owners.unique_consecutive(return_counts=True)
         lengths = positions[counts.cumsum(0) - 1] + 1
@@ -91,7 +110,10 @@ class ReferenceKernels:
             strict=True,
         ):
             used = table[: -(-length // BLOCK_TOKENS)]
-            cached = (page[used].flatten(0, 1)[:length] for page in pages)
+            both = torch.stack([pages.keys[used], pages.values[used]], -2)
+            if len(pages.scales):
+                both = both * pages.scales[used, ..., None]
+            cached = both.flatten(0, 1)[:length].to(queries.dtype).unbind(-2)
             q, k, v = (tensor.transpose(0, 1)[None] for tensor in (own_queries, *cached))
             visible = torch.arange(length, device=q.device) <= own_positions[:, None]
             mixed = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
@@ -100,7 +122,7 @@ class ReferenceKernels:
 
     def sample(self, logits: Tensor, vocabulary: int, draws: Draws) -> Tensor:
         logits = logits[:, :vocabulary].float()
-        temperature, top_k, top_p, uniform = (row.to(logits.device)[:, None] for row in draws)
+        temperature, top_k, top_p, min_p, key = (row[:, None] for row in draws)
         peak, greedy = logits.max(-1, keepdim=True)
         if not draws.temperature.any():
             return greedy[:, 0]
@@ -109,9 +131,22 @@ class ReferenceKernels:
         floor = ranked.gather(1, top_k.where(top_k > 0, vocabulary).clamp(max=vocabulary) - 1)
         mass = (ranked * (ranked >= floor)).cumsum(-1)
         floor = ranked.gather(1, torch.searchsorted(mass, top_p * mass[:, -1:]))
-        mass = (weights * (weights >= floor)).cumsum(-1)
-        drawn = torch.searchsorted(mass, uniform * mass[:, -1:], right=True)
+        kept = weights * (weights >= floor.maximum(min_p))
+        drawn = (kept / -(-_noise(key, vocabulary)).log1p()).argmax(-1, keepdim=True)
         return drawn.where(temperature > 0, greedy)[:, 0]
+
+    def in_place(self, x: Tensor, change: Callable[[Tensor], object]) -> None:
+        change(x)
 
     def capture(self, function: Callable[..., Tensor], *inputs: Tensor) -> Callable[[int], Tensor]:
         return lambda rows: function(*(tensor[:rows] for tensor in inputs))
+
+
+def _noise(key: Tensor, vocabulary: int) -> Tensor:
+    """Uniform in (0, 1), [rows, vocabulary]."""
+    bits, word = torch.arange(vocabulary, device=key.device), 0xFFFFFFFF
+    for half in (key & word, key >> 32):
+        bits = (bits + half) & word
+        for factor in NOISE_FACTORS:
+            bits = ((bits ^ bits >> 16) * factor) & word
+    return (bits.float() + 0.5) * NOISE_SCALE

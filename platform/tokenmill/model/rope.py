@@ -12,15 +12,19 @@ from tokenmill.model.config import ModelConfig, RopeScaling
 @functools.cache
 def rope_frequencies(config: ModelConfig, device: torch.device) -> tuple[Tensor, float]:
     """Radians per position for each pair of a head's channels, and the rotation's gain."""
-    assert config.rope_theta is not None
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
-    frequencies, gain = 1.0 / config.rope_theta**exponents, 1.0
+    frequencies, gain = unscaled_frequencies(config), 1.0
     if scaling := config.rope_scaling:
         kept = _share_kept(frequencies, scaling, config)
         frequencies = frequencies / scaling.factor * (1 - kept) + frequencies * kept
         if scaling.rope_type == "yarn":
             gain = scaling.attention_factor or 1 + 0.1 * math.log(max(scaling.factor, 1))
     return frequencies.to(device), gain
+
+
+def unscaled_frequencies(config: ModelConfig) -> Tensor:
+    assert config.rope_theta is not None
+    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+    return 1.0 / config.rope_theta**exponents
 
 
 def _share_kept(frequencies: Tensor, scaling: RopeScaling, config: ModelConfig) -> Tensor:

@@ -13,11 +13,14 @@ from tokenmill.model.families import family_of
 
 @dataclass(frozen=True)
 class _Placement:
-    names: list[str]  # one, or one for each expert
-    stacked: bool
+    name: str  # with "{expert}" in it, for a stack of experts
     part: int  # of the `parts` parameters that are joined in one stored tensor
     parts: int
     transposed: bool
+
+    def expert_names(self, config: ModelConfig) -> list[str]:
+        experts = range(config.experts if "{expert}" in self.name else 0)
+        return [self.name.format(expert=expert) for expert in experts]
 
 
 def _place(config: ModelConfig, parameter: str) -> _Placement:
@@ -30,35 +33,34 @@ def _place(config: ModelConfig, parameter: str) -> _Placement:
     module = ".".join(pieces)
     stored = family.modules[module]
     joined = [ours for ours, theirs in family.modules.items() if theirs == stored]
-    stacked = "{expert}" in stored
-    names = [
-        f"{stored.format(layer=layer, expert=expert)}.{leaf}"
-        for expert in range(config.experts if stacked else 1)
-    ]
+    name = f"{stored.replace('{layer}', str(layer))}.{leaf}"
     transposed = family.transposed_blocks and layer is not None
-    return _Placement(names, stacked, joined.index(module), len(joined), transposed)
+    return _Placement(name, joined.index(module), len(joined), transposed)
 
 
 def import_parameter(config: ModelConfig, parameter: str, read: Callable[[str], Tensor]) -> Tensor:
     place = _place(config, parameter)
-    if place.stacked:
-        return torch.stack([read(name) for name in place.names])
-    tensor = read(place.names[0])
+    if experts := place.expert_names(config):
+        return torch.stack([read(name) for name in experts])
+    tensor = read(place.name)
     return (tensor.t() if place.transposed else tensor).chunk(place.parts)[place.part]
 
 
 def export_parameters(
-    config: ModelConfig, parameters: Iterable[tuple[str, Tensor]]
+    config: ModelConfig, parameters: Iterable[tuple[str, Tensor]], as_stored: bool = True
 ) -> Iterator[tuple[str, Tensor]]:
-    """Holds a parameter back only until the others of its stored tensor have come."""
+    """Holds a parameter back only until the others of its stored tensor have come.
+
+    Unless `as_stored`, experts stay stacked and no matrix is transposed.
+    """
     waiting: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for parameter, tensor in parameters:
         place = _place(config, parameter)
-        if place.stacked:
-            yield from zip(place.names, tensor.unbind(), strict=True)
+        if as_stored and (experts := place.expert_names(config)):
+            yield from zip(experts, tensor.unbind(), strict=True)
             continue
-        name = place.names[0]
+        name = place.name
         waiting[name][place.part] = tensor
         if len(waiting[name]) == place.parts:
             joined = torch.cat([part for _, part in sorted(waiting.pop(name).items())])
-            yield name, joined.t() if place.transposed else joined
+            yield name, joined.t() if as_stored and place.transposed else joined

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from tokenmill.model.config import RopeScaling
+from tokenmill.ranges import parse_range
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Width = Annotated[int, Field(gt=0, multiple_of=8)]  # grouped matmul needs 16-byte strides
@@ -67,10 +68,7 @@ class ModelSection(Section):
 
 
 def _worker_range(value: Any) -> Any:
-    if isinstance(value, str | int):
-        least, _, most = str(value).partition(":")
-        return least, most or least
-    return value
+    return parse_range(value) if isinstance(value, str | int) else value
 
 
 class TrainSection(Section):

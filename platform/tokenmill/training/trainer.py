@@ -15,6 +15,7 @@ from tokenmill.data.shards import TOKENIZER_FOLDER
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.request import SamplingParams
+from tokenmill.kernels.interface import BLOCK_TOKENS
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.training.blocks import prepare_blocks
 from tokenmill.training.execution import Execution
@@ -100,10 +101,10 @@ class Trainer:
             tokenizer.encode_prompt(text)[new_tokens - context :]
             for text in self._plan.train.sample_prompts
         ]
-        options = EngineOptions(kv_tokens=max(map(len, prompts), default=0) + new_tokens)
+        blocks = -(-(max(map(len, prompts), default=0) + new_tokens) // BLOCK_TOKENS)
         params = SamplingParams(max_tokens=new_tokens, temperature=0.8, seed=0, ignore_eos=True)
         with self.model.head_gathered():
-            engine = Engine(self.model.decoder, options, tokenizer.vocab_size, frozenset())
+            engine = Engine(self.model.decoder, blocks, EngineOptions(), tokenizer.vocab_size)
             continuations = engine.generate(prompts, params)
         return [tokenizer.decode(a + b) for a, b in zip(prompts, continuations, strict=True)]
 

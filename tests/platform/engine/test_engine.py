@@ -1,12 +1,16 @@
 import collections
+import random
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.helpers import save_stock, stock_model, worst_greedy_gap
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.checkpoint.load import load_decoder
 from tokenmill.engine.engine import Engine
+from tokenmill.engine.loading import load_engine
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.request import SamplingParams
 from tokenmill.errors import UserError
@@ -21,13 +25,6 @@ def prompts(count):
     return [torch.randint(340, (1 + 7 * index,)).tolist() for index in range(count)]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory, tokenizer):
-    return ModelFolder.open(
-        save_stock(stock_model("qwen3"), tokenizer, tmp_path_factory.mktemp("m"))
-    )
-
-
 @pytest.mark.parametrize("kernels", [CpuKernels(2), ReferenceKernels()], ids=["cpu", "reference"])
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen3_moe", "gpt2"])
 def test_stock_greedy_tokens_under_chunking_and_preemption(
@@ -35,18 +32,18 @@ def test_stock_greedy_tokens_under_chunking_and_preemption(
 ):
     stock = stock_model(model_type)
     decoder = load_decoder(ModelFolder.open(save_stock(stock, tokenizer, tmp_path)), kernels)
-    engine, batch = Engine(decoder, STARVED, 384, frozenset()), prompts(10)
+    engine, batch = Engine(decoder, 8, STARVED, 384), prompts(10)
     for prompt, continuation in zip(batch, engine.generate(batch, GREEDY), strict=True):
         assert len(continuation) == 40
         assert worst_greedy_gap(stock, prompt, continuation) < 1e-4
     assert engine.scheduler.preemptions > 0
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_a_seeded_answer_ignores_its_neighbours(model, quantize):
     params = SamplingParams(max_tokens=40, top_p=0.9, top_k=50, seed=3)
-    roomy = Engine.load(model, EngineOptions(quantize=quantize, threads=1))
-    starved = Engine.load(model, STARVED.model_copy(update={"quantize": quantize}))
+    roomy = load_engine(model, EngineOptions(quantize=quantize, threads=1))
+    starved = load_engine(model, STARVED.model_copy(update={"quantize": quantize}))
     batch = prompts(10)
     alone = [roomy.generate([prompt], params)[0] for prompt in batch]
     assert starved.generate(batch, params) == alone
@@ -62,10 +59,10 @@ def test_draws_follow_the_distribution_that_transformers_would_use(model):
         logits = warper(None, logits)
     expected = logits.softmax(-1)[0]
 
-    engine = Engine.load(model)
+    engine = load_engine(model)
     for seed in range(4000):
         params = SamplingParams(max_tokens=1, temperature=0.7, top_k=20, top_p=0.8, seed=seed)
-        engine.scheduler.add(engine.request([5, 6], params))
+        engine.scheduler.add(*engine.requests([5, 6], params))
     counts = collections.Counter()
     while not engine.scheduler.idle:
         counts.update(output.token for output in engine.step())
@@ -74,7 +71,7 @@ def test_draws_follow_the_distribution_that_transformers_would_use(model):
 
 
 def test_tiny_temperatures_are_greedy_and_padding_is_never_drawn(model):
-    engine, batch = Engine.load(model), prompts(4)
+    engine, batch = load_engine(model), prompts(4)
     for temperature in (1e-8, 1e-60):
         nearly = GREEDY.model_copy(update={"temperature": temperature})
         assert engine.generate(batch, nearly) == engine.generate(batch, GREEDY)
@@ -82,9 +79,80 @@ def test_tiny_temperatures_are_greedy_and_padding_is_never_drawn(model):
     assert 330 < max(map(max, wild)) < model.tokenizer.vocab_size < model.config.vocab_size
 
 
+@pytest.fixture(scope="module")
+def roomy(model):
+    return load_engine(model, EngineOptions(speculate="off"))
+
+
+@settings(max_examples=12)
+@given(st.integers(), st.booleans())
+def test_arrivals_and_aborts_in_a_starved_pool_change_no_answer(model, roomy, seed, overlaps):
+    engine = load_engine(
+        model, STARVED.model_copy(update={"speculate": "off" if overlaps else None})
+    )
+    engine.overlaps, chance, expected = overlaps, random.Random(seed), {}
+    common = [chance.randrange(340) for _ in range(64)]
+    for _ in range(100):
+        if chance.random() < 0.15:
+            prompt = common[: chance.choice([0, 32, 64])] + common[-chance.randint(1, 20) :]
+            params = SamplingParams(max_tokens=40, temperature=chance.choice([0, 1]), seed=seed)
+            (request,) = engine.requests(prompt, params)
+            expected[request] = prompt + roomy.generate([prompt], params)[0]
+            engine.scheduler.add(request)
+        if expected and chance.random() < 0.03:
+            engine.scheduler.remove(aborted := chance.choice(list(expected)))
+            del expected[aborted]
+        engine.step()
+    while not engine.scheduler.idle:
+        engine.step()
+    assert {request: request.tokens for request in expected} == expected
+    assert engine.scheduler.pool.free == engine.scheduler.pool.size
+
+
+def test_a_prompt_of_exactly_two_blocks_sent_twice(model):
+    engine, prompt = load_engine(model), list(range(64))
+    first, second = (engine.requests(prompt, GREEDY)[0] for _ in range(2))
+    assert len([*engine.run([first]), *engine.run([second])]) == 80
+    assert (first.cached, second.cached) == (0, 32)
+    assert first.tokens == second.tokens
+    assert worst_greedy_gap(stock_model("qwen3"), prompt, second.tokens[64:], 340) < 1e-4
+
+
+def test_choices_share_their_prompt_from_the_first_step(model):
+    engine, prompt = load_engine(model), list(range(70))
+    params = SamplingParams(n=4, max_tokens=20, seed=1, ignore_eos=True)
+    choices = engine.requests(prompt, params)
+    next(outputs := engine.run(choices))
+    assert engine.scheduler.pool.size - engine.scheduler.pool.free == 2 + 4
+    collections.deque(outputs)
+    together = [choice.tokens[70:] for choice in choices]
+    assert len(set(map(tuple, together))) == 4
+    assert load_engine(model, EngineOptions(max_sequences=1)).generate([prompt], params) == together
+
+
+def test_an_interrupted_step_leaves_nothing_wrong_in_the_cache(model, roomy, monkeypatch):
+    engine, batch = load_engine(model), [list(range(100, 170))]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(engine.runner, "decode", lambda rows: 1 / 0)
+        engine.generate(batch, GREEDY)
+    assert engine.generate(batch, GREEDY) == roomy.generate(batch, GREEDY)
+
+
 def test_limits(model):
-    engine = Engine.load(model)
+    engine = load_engine(model)
     assert len(engine.generate([[1] * 64], SamplingParams(ignore_eos=True))[0]) == 64
     for prompt in ([1] * 89, [], [340], [-1]):
         with pytest.raises(UserError):
-            engine.request(prompt, GREEDY)
+            engine.requests(prompt, GREEDY)
+
+
+def test_the_cache_is_sized_from_free_memory_and_its_type(model, monkeypatch):
+    def blocks(free, **options):
+        monkeypatch.setattr("tokenmill.engine.loading.available_memory", lambda: free)
+        return load_engine(model, EngineOptions(device="cpu", **options)).scheduler.pool.size
+
+    bytes_per_block = 32 * 2 * 2 * 2 * 16 * 4
+    assert 0.3 * 4e6 < blocks(4e6) * bytes_per_block < 0.4 * 4e6
+    assert blocks(4e6, kv_dtype="float16") == pytest.approx(2 * blocks(4e6), abs=1)
+    with pytest.raises(UserError, match="too little memory"):
+        blocks(1e5)

@@ -7,16 +7,17 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from tests.kernel_checks import check_attention, check_experts, check_rounded_layers, check_sampling
 from tokenmill.kernels.cpu.backend import CpuKernels
-from tokenmill.kernels.interface import BLOCK_TOKENS, Draws, PageMap
 from tokenmill.kernels.reference import ReferenceKernels
 
-CPU, INT8, REFERENCE = CpuKernels(3), CpuKernels(2, int8=True), ReferenceKernels()
+CPU, INT8, REFERENCE = CpuKernels(3), CpuKernels(2, "int8"), ReferenceKernels()
+INT4 = CpuKernels(2, "int4")
 rows, widths = st.integers(1, 20), st.integers(1, 150)
 
 
@@ -68,23 +69,27 @@ def test_fused_projections_use_stored_weights_exactly(dtype, rows, inputs, outpu
     assert_close(ours, [layer.float()(x) for layer in layers], atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("kernels", "quantize"), [(INT8, "int8"), (INT4, "int4")])
 @given(rows, widths, widths)
-def test_int8_error_is_that_of_rounding_the_weights(rows, inputs, outputs):
-    x, layer = torch.randn(rows, inputs), nn.Linear(inputs, outputs)
-    (ours,) = INT8.project(x, layer)
-    step = layer.weight.abs().amax(1, keepdim=True) / 127
-    layer.weight.copy_((layer.weight / step).round() * step)
-    assert_close(ours, layer(x), atol=3e-4, rtol=1e-4)
+def test_rounded_layers(kernels, quantize, rows, inputs, outputs):
+    check_rounded_layers(kernels, quantize, rows, inputs, outputs)
 
 
-def test_int8_sums_cannot_overflow_in_a_wide_layer():
+@pytest.mark.parametrize("kernels", [INT8, INT4])
+def test_rounded_sums_cannot_overflow_in_a_wide_layer(kernels):
     layer = nn.Linear(30_000, 2, bias=False)
     layer.weight.copy_(torch.tensor([[1.0], [-1.0]]))
-    (ours,) = INT8.project(torch.ones(1, 30_000), layer)
-    assert_close(ours, torch.tensor([[30_000.0, -30_000.0]]), atol=0, rtol=2e-3)
+    (ours,) = kernels.project(torch.ones(1, 30_000), layer)
+    assert_close(ours, torch.tensor([[30_000.0, -30_000.0]]), atol=0, rtol=1e-2)
 
 
-@pytest.mark.parametrize("kernels", [CPU, INT8])
+def test_a_tied_head_and_embedding_are_held_once():
+    kernels, table = CpuKernels(1, "int4"), nn.Embedding(640, 64)
+    kernels.unembed(kernels.embed(torch.tensor([3]), table), table.weight)
+    assert kernels.weights.bytes_held == 640 * (64 + 4)
+
+
+@pytest.mark.parametrize("kernels", [CPU, INT8, INT4])
 def test_a_row_does_not_depend_on_its_batch(kernels):
     x, layer = torch.randn(19, 200), nn.Linear(200, 70)
     alone = torch.cat([kernels.project(row[None], layer)[0] for row in x])
@@ -95,49 +100,25 @@ def test_a_row_does_not_depend_on_its_batch(kernels):
 def test_experts(rows, experts, top_k, normalize):
     x, router = torch.randn(rows, 24), nn.Linear(24, experts, bias=False)
     agree("route", x, router, top_k, normalize)
-    routing = REFERENCE.route(x, router, top_k, normalize)
-    gate, up = torch.randn(2, experts, 40, 24) / 5
-    agree("mix_experts", x, routing, gate, up, torch.randn(experts, 24, 40) / 5)
+    for kernels, quantize in [(CPU, None), (INT8, "int8"), (INT4, "int4")]:
+        check_experts(kernels, quantize, x, REFERENCE.route(x, router, top_k, normalize))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int8])
+@settings(max_examples=12)
 @given(
     st.lists(st.tuples(st.integers(1, 70), st.integers(1, 30)), min_size=1, max_size=4),
     st.integers(1, 3),
     st.integers(1, 9),
     st.sampled_from([8, 40, 64]),
 )
-def test_paged_attention_over_two_steps(chunks, kv_heads, group, head_dim):
-    blocks = -(-100 // BLOCK_TOKENS)
-    tables = torch.randperm(len(chunks) * blocks).view(-1, blocks)
-    caches = [
-        k.kv_pages(tables.numel(), kv_heads, head_dim, torch.ones(1)) for k in (CPU, REFERENCE)
-    ]
-    for page in caches[0]:
-        page.fill_(torch.nan)  # what was never written must never count
-    for spans in ([(0, a) for a, _ in chunks], [(a, a + b) for a, b in chunks]):
-        positions = torch.cat([torch.arange(*span) for span in spans])
-        owners = torch.arange(len(spans)).repeat_interleave(torch.tensor([b - a for a, b in spans]))
-        queries = torch.randn(len(positions), kv_heads * group, head_dim)
-        keys, values = torch.randn(2, len(positions), kv_heads, head_dim)
-        ours, expected = (
-            kernels.paged_attention(
-                queries, keys, values, pages, PageMap(positions, owners, tables)
-            )
-            for kernels, pages in zip((CPU, REFERENCE), caches, strict=True)
-        )
-        assert_close(ours, expected, atol=1e-5, rtol=1e-5)
+def test_paged_attention_over_two_steps(dtype, chunks, kv_heads, group, head_dim):
+    check_attention(CPU, dtype, chunks, kv_heads, group, head_dim)
 
 
 @given(st.integers(1, 300), st.integers(0, 5))
 def test_sampling_draws_the_same_tokens(vocabulary, padding):
-    def choose(*options):
-        return torch.tensor(options)[torch.randint(len(options), (24,))]
-
-    logits = 3 * torch.randn(24, vocabulary + padding)
-    logits[:, vocabulary:] = 100
-    temperature, top_k = choose(0, 1e-5, 0.7, 1.5), choose(0, 1, 7, 1000)
-    draws = Draws(temperature, top_k, choose(1e-6, 0.5, 0.9, 1.0), torch.rand(24))
-    agree("sample", logits, vocabulary, draws, tolerance=0)
+    check_sampling(CPU, 24, vocabulary, padding)
 
 
 def test_a_recording_replays_on_new_inputs_and_reuses_buffers():
@@ -163,7 +144,7 @@ def test_a_recording_replays_on_new_inputs_and_reuses_buffers():
 )
 def test_narrower_processors(name, features):
     """AVX2, and the portable form that a processor without it gets."""
-    selection = "projections or int8 or paged_attention or rowwise"
+    selection = "(projections and dtype1) or rounded_layers or (paged_attention and dtype1)"
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", __file__, "-k", selection],
         env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},

@@ -1,13 +1,15 @@
 """Paged attention, laid out so that both of its products are register tiles.
 
 Keys are [blocks, kv_heads, head_dim, BLOCK_TOKENS]. Values are [blocks, kv_heads, BLOCK_TOKENS,
-head_dim], with head_dim padded to whole vectors.
+head_dim], with head_dim padded to whole vectors. Scales are [blocks, kv_heads, 2, BLOCK_TOKENS].
 """
 
 import math
 
+import numpy as np
+
 from tokenmill.kernels.cpu.program import Share, portion
-from tokenmill.kernels.cpu.rowwise import exponentiate
+from tokenmill.kernels.cpu.rowwise import exponentiate, magnitudes
 from tokenmill.kernels.cpu.tile import TILE_ROWS, multiply
 from tokenmill.kernels.cpu.vector import LANES, Array, kernel, load, store
 from tokenmill.kernels.interface import BLOCK_TOKENS
@@ -18,6 +20,7 @@ def write_pages(
     share: Share,
     key_pages: Array,
     value_pages: Array,
+    scales: Array,
     keys: Array,
     values: Array,
     positions: Array,
@@ -28,10 +31,22 @@ def write_pages(
         block = tables[owners[row], positions[row] // BLOCK_TOKENS]
         slot = positions[row] % BLOCK_TOKENS
         for head in range(keys.shape[1]):
+            # The key is rounded in the value's place, and moved from there to its column.
+            place, scaled = value_pages[block, head, slot], len(scales) > 0
+            key_scale = _write_rounded(place, keys[row, head], scaled)
             for channel in range(keys.shape[2]):
-                key_pages[block, head, channel, slot] = keys[row, head, channel]
-            for i in range(0, keys.shape[2], LANES):
-                store(value_pages[block, head, slot], i, load(values[row, head], i))
+                key_pages[block, head, channel, slot] = place[channel]
+            value_scale = _write_rounded(place, values[row, head], scaled)
+            if scaled:
+                scales[block, head, 0, slot], scales[block, head, 1, slot] = key_scale, value_scale
+
+
+@kernel
+def _write_rounded(out: Array, x: Array, scaled: bool) -> float:
+    scale = max(magnitudes(x)[0] / 127, 1e-30) if scaled else 1.0
+    for i in range(0, len(x), LANES):
+        store(out, i, load(x, i) / scale)
+    return scale
 
 
 @kernel
@@ -41,6 +56,7 @@ def attend(
     queries: Array,
     key_pages: Array,
     value_pages: Array,
+    scales: Array,
     positions: Array,
     owners: Array,
     tables: Array,
@@ -62,6 +78,7 @@ def attend(
                         queries,
                         key_pages,
                         value_pages,
+                        scales,
                         positions,
                         tables[owners[start]],
                         head,
@@ -79,6 +96,7 @@ def _attend_tile(
     queries: Array,
     key_pages: Array,
     value_pages: Array,
+    scales: Array,
     positions: Array,
     table: Array,
     head: int,
@@ -95,9 +113,16 @@ def _attend_tile(
         token, member = divmod(first + row, group)
         for i in range(0, head_dim, LANES):
             store(tile[row], i, load(queries[token, head * group + member], i))
-    for at in range(0, length, LANES):
-        keys = key_pages[table[at // BLOCK_TOKENS], head]
-        multiply(scores[:, at:], tile, keys[:, at % BLOCK_TOKENS :], False)
+    last = (length - 1) // BLOCK_TOKENS
+    for page in range(last + 1):
+        at, block = page * BLOCK_TOKENS, table[page]
+        keys = key_pages[block, head]
+        upcoming = key_pages[table[page + 1], head] if page < last else value_pages[table[0], head]
+        ahead = np.int64(upcoming.ctypes.data) - np.int64(keys.ctypes.data)
+        for i in range(0, min(BLOCK_TOKENS, length - at), LANES):
+            multiply(scores[:, at + i :], tile, keys[:, i:], False, ahead)
+        if len(scales):
+            _scale_columns(scores[:height], at, scales[block, head, 0])
 
     for row in range(height):
         visible = positions[(first + row) // group] + 1
@@ -106,11 +131,22 @@ def _attend_tile(
         for hidden in range(visible, length):
             scores[row, hidden] = 0
 
-    for at in range(0, length, BLOCK_TOKENS):
-        values = value_pages[table[at // BLOCK_TOKENS], head, : min(BLOCK_TOKENS, length - at)]
+    for page in range(last + 1):
+        at, block = page * BLOCK_TOKENS, table[page]
+        ahead = (table[min(page + 1, last)] - block) * value_pages.strides[0]
+        if len(scales):
+            _scale_columns(scores[:height], at, scales[block, head, 1])
+        values = value_pages[block, head, : min(BLOCK_TOKENS, length - at)]
         for i in range(0, head_dim, LANES):
-            multiply(tile[:, i:], scores[:height, at:], values[:, i:], at > 0)
+            multiply(tile[:, i:], scores[:height, at:], values[:, i:], at > 0, ahead)
     for row in range(height):
         token, member = divmod(first + row, group)
         for i in range(0, head_dim, LANES):
             store(out[token, head * group + member], i, load(tile[row], i) / scores[row, -1])
+
+
+@kernel
+def _scale_columns(scores: Array, at: int, scales: Array) -> None:
+    for row in range(len(scores)):
+        for i in range(0, BLOCK_TOKENS, LANES):
+            store(scores[row], at + i, load(scores[row], at + i) * load(scales, i))

@@ -1,14 +1,9 @@
-"""Runs a list of kernel calls on a team of threads, without returning to Python in between.
-
-A call is cut into pieces that threads claim as they come free. So a thread that starts late, or
-that the system lends to the HTTP server, holds up no more than the piece it has.
-"""
+"""Turns kernel calls into a table of addresses and arguments, for a team to run."""
 
 import functools
 import hashlib
 import struct
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from tokenmill.kernels.cpu.vector import BFLOAT16, FLOAT16, I32, I64, Array, call_llvm, inlined
+from tokenmill.kernels.cpu.vector import BFLOAT16, FLOAT16, I32, I64, inlined
 
 Argument = Tensor | int | float
 
@@ -33,9 +28,8 @@ _DTYPES = {
     torch.int64: types.int64,
     torch.int16: types.int16,
     torch.int8: types.int8,
+    torch.uint8: types.uint8,
 }
-_ADDRESS, _ROWS, _PIECES, _PIECES_PER_ROW, _ARGUMENTS = range(5)  # the columns of a call
-_SPINS_BEFORE_YIELD = 2000
 
 
 class Share(NamedTuple):
@@ -77,19 +71,6 @@ class Call:
         return [address, self.rows, self.pieces, self.pieces_per_row, *words]
 
 
-class Team:
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "kernels")
-
-    def run(self, table: np.ndarray, rows: int) -> None:
-        # Fresh counters: a helper that wakes after the end finds nothing to claim in its own.
-        progress = np.zeros((len(table), 16), np.int64)
-        for _ in range(self.threads - 1):
-            self._helpers.submit(_work, table, rows, progress)
-        _work(table, rows, progress)
-
-
 def assemble(calls: Sequence[Call]) -> np.ndarray:
     """The table that a team runs. It holds addresses, so the calls must outlive it."""
     lines = [call.words() for call in calls]
@@ -97,56 +78,6 @@ def assemble(calls: Sequence[Call]) -> np.ndarray:
     for row, line in zip(table, lines, strict=True):
         row[: len(line)] = line
     return table
-
-
-@numba.njit(nogil=True, cache=True)
-def _work(table: Array, rows: int, progress: Array) -> None:
-    for index in range(len(table)):
-        call, claimed, finished = table[index], progress[index, :8], progress[index, 8:]
-        live = rows * call[_ROWS]
-        pieces = min(call[_PIECES], live * call[_PIECES_PER_ROW])
-        piece = _increment(claimed)
-        while piece < pieces:
-            _call_address(call[_ADDRESS], call[_ARGUMENTS:].ctypes.data, live, piece, pieces)
-            _increment(finished)
-            piece = _increment(claimed)
-        spins = 0
-        while _observe(finished) < pieces:
-            spins += 1
-            if spins > _SPINS_BEFORE_YIELD:
-                _yield_core()
-
-
-@intrinsic
-def _increment(typing: Any, counter: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(counter)(context, builder, arguments[0]).data
-        return builder.atomic_rmw("add", data, I64(1), "acq_rel")
-
-    return types.int64(counter), generate
-
-
-@intrinsic
-def _observe(typing: Any, counter: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(counter)(context, builder, arguments[0]).data
-        return builder.load_atomic(data, "acquire", 8)
-
-    return types.int64(counter), generate
-
-
-@intrinsic
-def _yield_core(typing: Any) -> Any:
-    return types.int32(), lambda context, builder, *_: call_llvm(builder, "sched_yield", I32)
-
-
-@intrinsic
-def _call_address(typing: Any, address: Any, words: Any, rows: Any, piece: Any, pieces: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        function = ir.FunctionType(ir.VoidType(), [I64] * 4).as_pointer()
-        builder.call(builder.inttoptr(arguments[0], function), arguments[1:])
-
-    return types.none(*[types.int64] * 5), generate
 
 
 _specializations: dict[str, tuple[Any, list[Any]]] = {}

@@ -51,6 +51,16 @@ def row_max(x: Array) -> float:
 
 
 @kernel
+def magnitudes(x: Array) -> tuple[float, float]:
+    """The largest absolute value, and the sum of them all."""
+    peaks, sums = splat(0), splat(0)
+    for i in range(0, len(x), LANES):
+        size = maximum(load(x, i), 0 - load(x, i))
+        peaks, sums = maximum(peaks, size), sums + size
+    return largest(peaks), total(sums)
+
+
+@kernel
 def exponentiate(out: Array, x: Array, scale: float) -> float:
     """Softmax of `x * scale` before its division. Returns the divisor."""
     peak, sums = row_max(x), splat(0)
@@ -75,7 +85,8 @@ def normalize(
             squares += deviation * deviation
         scale = 1 / math.sqrt(total(squares) / width + eps)
         for i in range(0, width, LANES):
-            store(out[row], i, (load(x[row], i) - mean) * scale * load(weight, i) + load(bias, i))
+            scaled = (load(x[row], i) - mean) * scale * load(weight, i)
+            store(out[row], i, scaled + load(bias, i) if center else scaled)
 
 
 @kernel

@@ -1,20 +1,34 @@
 """Draws tokens without sorting: top-k and top-p are each a floor, found by bisection."""
 
+import math
+from typing import Any
+
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 
 from tokenmill.kernels.cpu.program import Share, portion
 from tokenmill.kernels.cpu.rowwise import exponentiate, row_max
 from tokenmill.kernels.cpu.vector import (
+    FLOATS,
+    I32,
+    I64,
     LANES,
+    VECTOR,
     Array,
+    broadcast,
     if_at_least,
+    indices,
     kernel,
+    lane,
     largest,
     load,
     load_or,
+    repeated,
     splat,
     total,
 )
+from tokenmill.kernels.interface import NOISE_FACTORS, NOISE_SCALE
 
 
 @kernel
@@ -25,7 +39,8 @@ def sample(
     temperature: Array,
     top_k: Array,
     top_p: Array,
-    uniform: Array,
+    min_p: Array,
+    key: Array,
     scratch: Array,
 ) -> None:
     """`scratch` is as wide as the vocabulary, which may be narrower than the logits."""
@@ -42,7 +57,7 @@ def sample(
         if top_p[row] < 1:
             wanted = top_p[row] * _kept(weights, floor, False)
             floor = _highest_floor(weights, floor, wanted, False)
-        tokens[row] = _draw(weights, floor, uniform[row])
+        tokens[row] = _race(weights, max(floor, min_p[row]), key[row])
 
 
 @kernel
@@ -79,23 +94,35 @@ def _highest_floor(weights: Array, floor: float, wanted: float, count: bool) -> 
     return np.int32(low).view(np.float32)
 
 
+@intrinsic
+def _hashes(typing: Any, key: Any, start: Any) -> Any:
+    """The noise bits of LANES tokens, as floats."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def word(value: Any) -> Any:
+            return broadcast(builder, builder.trunc(value, I32))
+
+        bits = builder.add(word(arguments[1]), indices(range(LANES)))
+        for half in (arguments[0], builder.lshr(arguments[0], I64(32))):
+            bits = builder.add(bits, word(half))
+            for factor in NOISE_FACTORS:
+                mixed = builder.xor(bits, builder.lshr(bits, repeated(16)))
+                bits = builder.mul(mixed, repeated(factor))
+        return builder.uitofp(bits, FLOATS)
+
+    return VECTOR(types.int64, types.int64), generate
+
+
 @kernel
-def _draw(weights: Array, floor: float, uniform: float) -> int:
-    before = remaining = np.float64(uniform) * _kept(weights, floor, False)
-    chosen = 0
+def _race(weights: Array, floor: float, key: int) -> int:
+    winner, fastest = 0, 0.0
     for start in range(0, len(weights), LANES):
         chunk = load(weights, start)
-        mass = total(if_at_least(chunk, floor, chunk))
-        if mass > 0:
-            chosen, before = start, remaining
-            remaining -= mass
-            if remaining < 0:
-                break
-    # If rounding carried the draw past the end, it lands on the last token kept.
-    for token in range(chosen, min(chosen + LANES, len(weights))):
-        if weights[token] >= floor and weights[token] > 0:
-            chosen = token
-            before -= weights[token]
-            if before < 0:
-                break
-    return chosen
+        kept, noise = if_at_least(chunk, floor, chunk), (_hashes(key, start) + 0.5) * NOISE_SCALE
+        # A time is never less than its noise, so few tokens need their logarithm taken.
+        if largest(kept - noise * fastest) > 0:
+            for index in range(LANES):
+                speed = lane(kept, index) / -math.log1p(-lane(noise, index))
+                if speed > fastest:
+                    winner, fastest = start + index, speed
+    return winner

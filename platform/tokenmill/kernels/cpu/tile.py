@@ -4,6 +4,7 @@ Each output sums its terms in one fixed order whatever the tile's height, so a r
 not depend on the batch it is in.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -14,6 +15,7 @@ from numba.extending import intrinsic
 from tokenmill.kernels.cpu.vector import (
     CPU_FEATURES,
     FLOATS,
+    I8,
     I16,
     I32,
     I64,
@@ -27,9 +29,9 @@ from tokenmill.kernels.cpu.vector import (
     multiply_add,
     widen,
 )
+from tokenmill.kernels.rounding import GROUP
 
 TILE_ROWS = 8 if LANES == 32 else 4  # sums fill half of the registers
-_PREFETCH_BYTES = 4096
 _INTS = lanes_of(I32)
 _PAIRS = ir.VectorType(I16, 2 * LANES)
 
@@ -62,6 +64,7 @@ class _Matrix:
         array = context.make_array(kind)(context, builder, value)
         self.builder, self.dtype, self.data = builder, kind.dtype, array.data
         self.element = context.get_data_type(kind.dtype)
+        self.itemsize = context.get_abi_sizeof(self.element)
         self.rows = builder.extract_value(array.shape, 0)
         self.stride = builder.extract_value(array.strides, 0)
 
@@ -71,8 +74,37 @@ class _Matrix:
         return self.builder.bitcast(self.builder.gep(start, [offset]), element.as_pointer())
 
 
-def _emit_tile(builder: Any, out: _Matrix, x: _Matrix, w: _Matrix, keep: Any, height: int) -> None:
-    integer = w.dtype == types.int8
+def _float_factors(builder: Any, w: _Matrix, line: Any) -> Iterator[tuple[Any, Any]]:
+    """(index into a row of x, weights) for each product that a line of `w` takes part in."""
+    yield line, widen(builder, builder.load(w.row(line, lanes_of(w.element)), align=1), w.dtype)
+
+
+def _int8_factors(builder: Any, w: _Matrix, line: Any) -> Iterator[tuple[Any, Any]]:
+    stored = builder.load(w.row(line, ir.VectorType(I8, 2 * LANES)), align=1)
+    yield line, builder.sext(stored, _PAIRS)
+
+
+def _int4_factors(builder: Any, w: _Matrix, line: Any) -> Iterator[tuple[Any, Any]]:
+    steps = builder.load(w.row(line, lanes_of(I8)), align=1)
+    twice = builder.shuffle_vector(steps, steps, indices(i // 2 for i in range(2 * LANES)))
+    steps = builder.sext(twice, _PAIRS)
+    for pair in range(GROUP // 2):
+        words = builder.load(w.row(line, _PAIRS, LANES + pair // 4 * 4 * LANES), align=1)
+        on_top = builder.shl(words, _PAIRS([pair % 4 * 4] * 2 * LANES))
+        levels = builder.ashr(on_top, _PAIRS([12] * 2 * LANES))
+        yield builder.add(builder.mul(line, I64(GROUP // 2)), I64(pair)), builder.mul(levels, steps)
+
+
+def _emit_tile(
+    builder: Any, out: _Matrix, x: _Matrix, w: _Matrix, keep: Any, ahead: Any, height: int
+) -> None:
+    integer = x.dtype == types.int16
+    if not integer:
+        factors, line_bytes = _float_factors, w.itemsize * LANES
+    elif w.dtype == types.int8:
+        factors, line_bytes = _int8_factors, 2 * LANES
+    else:
+        factors, line_bytes = _int4_factors, (1 + GROUP // 2) * LANES
     sums = []
     for row in range(height):
         if integer:
@@ -83,21 +115,20 @@ def _emit_tile(builder: Any, out: _Matrix, x: _Matrix, w: _Matrix, keep: Any, he
         sums.append(cgutils.alloca_once_value(builder, start))
 
     with cgutils.for_range(builder, w.rows) as loop:
-        stored = ir.VectorType(w.element, 2 * LANES if integer else LANES)
-        weights = builder.load(w.row(loop.index, stored), align=1)
-        weights = builder.sext(weights, _PAIRS) if integer else widen(builder, weights, w.dtype)
-        ahead = w.row(loop.index, ir.IntType(8), _PREFETCH_BYTES)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
-        for row, slot in enumerate(sums):
-            # One fp32, or two int16 read as one word.
-            factors = x.row(I64(row), I32 if integer else x.element)
-            factor = broadcast(builder, builder.load(builder.gep(factors, [loop.index]), align=2))
-            if integer:
-                pairs = builder.bitcast(factor, _PAIRS)
-                after = _add_pair_products(builder, pairs, weights, builder.load(slot))
-            else:
-                after = multiply_add(builder, factor, weights, builder.load(slot))
-            builder.store(after, slot)
+        for offset in range(0, line_bytes, 64):
+            later = builder.gep(w.row(loop.index, I8, offset), [ahead])
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), later, I32(0), I32(3), I32(1))
+        for index, weights in factors(builder, w, loop.index):
+            for row, slot in enumerate(sums):
+                # One fp32, or two int16 read as one word.
+                inputs = x.row(I64(row), I32 if integer else x.element)
+                factor = broadcast(builder, builder.load(builder.gep(inputs, [index]), align=2))
+                if integer:
+                    pairs = builder.bitcast(factor, _PAIRS)
+                    after = _add_pair_products(builder, pairs, weights, builder.load(slot))
+                else:
+                    after = multiply_add(builder, factor, weights, builder.load(slot))
+                builder.store(after, slot)
 
     for row, slot in enumerate(sums):
         result = builder.sitofp(builder.load(slot), FLOATS) if integer else builder.load(slot)
@@ -105,24 +136,24 @@ def _emit_tile(builder: Any, out: _Matrix, x: _Matrix, w: _Matrix, keep: Any, he
 
 
 @intrinsic
-def _tile(typing: Any, out: Any, x: Any, w: Any, keep: Any) -> Any:
+def _tile(typing: Any, out: Any, x: Any, w: Any, keep: Any, ahead: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        matrices = [
+        results, inputs, weights = (
             _Matrix(context, builder, kind, value)
             for kind, value in zip((out, x, w), arguments, strict=False)
-        ]
+        )
         for height in range(1, TILE_ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", matrices[1].rows, I64(height))):
-                _emit_tile(builder, matrices[0], matrices[1], matrices[2], arguments[3], height)
+            with builder.if_then(builder.icmp_signed("==", inputs.rows, I64(height))):
+                _emit_tile(builder, results, inputs, weights, arguments[3], arguments[4], height)
 
-    return types.none(out, x, w, types.boolean), generate
+    return types.none(out, x, w, types.boolean, types.int64), generate
 
 
 @kernel
-def multiply(out: Array, x: Array, w: Array, keep: bool) -> None:
+def multiply(out: Array, x: Array, w: Array, keep: bool, ahead: int) -> None:
     """out[:len(x), :LANES] = x @ w[:, :LANES], for up to TILE_ROWS rows of x.
 
-    With floats, `keep` adds to what `out` held. With int8 `w`, `x` is int16, and a row of `w`
-    interleaves two rows of the matrix.
+    If `x` is fp32, `keep` adds to what `out` held. If it is int16, `w` is a panel of integers.
+    What lies `ahead` bytes past `w` is fetched meanwhile.
     """
-    _tile(out, x, w, keep)
+    _tile(out, x, w, keep, ahead)

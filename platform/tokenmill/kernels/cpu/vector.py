@@ -13,7 +13,7 @@ _features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else 
 CPU_FEATURES = frozenset(name[1:] for name in _features.split(",") if name.startswith("+"))
 LANES = 32 if "avx512bw" in CPU_FEATURES else 16  # two registers on x86
 
-I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 # Kernels allocate nothing, so reference counts and exceptions would only cost time.
@@ -54,19 +54,42 @@ def indices(values: Any) -> Any:
     return ir.Constant(ir.VectorType(I32, len(values)), values)
 
 
+def repeated(value: float, element: Any = I32) -> Any:
+    return lanes_of(element)([value] * LANES)
+
+
 def broadcast(builder: Any, scalar: Any) -> Any:
     single = builder.insert_element(lanes_of(scalar.type)(ir.Undefined), scalar, I32(0))
     return builder.shuffle_vector(single, single, indices([0] * LANES))
 
 
 def widen(builder: Any, stored: Any, dtype: Any) -> Any:
-    """LANES stored floats as fp32."""
+    """LANES stored numbers as fp32."""
     if dtype == BFLOAT16:
-        bits = builder.shl(builder.zext(stored, lanes_of(I32)), indices([16] * LANES))
+        bits = builder.shl(builder.zext(stored, lanes_of(I32)), repeated(16))
         return builder.bitcast(bits, FLOATS)
     if dtype == FLOAT16:
         return builder.fpext(builder.bitcast(stored, lanes_of(ir.HalfType())), FLOATS)
-    return stored
+    return builder.sitofp(stored, FLOATS) if dtype == types.int8 else stored
+
+
+def _narrow(builder: Any, vector: Any, dtype: Any) -> Any:
+    """fp32 rounded to the nearest `dtype`."""
+    if dtype == BFLOAT16:
+        bits = builder.bitcast(vector, lanes_of(I32))
+        odd = builder.and_(builder.lshr(bits, repeated(16)), repeated(1))
+        rounded = builder.add(builder.add(bits, repeated(0x7FFF)), odd)
+        return builder.trunc(builder.lshr(rounded, repeated(16)), lanes_of(I16))
+    if dtype == FLOAT16:
+        for beyond, limit in ((">", 65504.0), ("<", -65504.0)):  # rather than infinity
+            limits = repeated(limit, ir.FloatType())
+            vector = builder.select(builder.fcmp_ordered(beyond, vector, limits), limits, vector)
+        return builder.bitcast(builder.fptrunc(vector, lanes_of(ir.HalfType())), lanes_of(I16))
+    if isinstance(dtype, types.Integer):
+        rounded = call_llvm(builder, f"llvm.rint.v{LANES}f32", FLOATS, vector)
+        stored = lanes_of(ir.IntType(dtype.bitwidth))
+        return builder.trunc(builder.fptosi(rounded, lanes_of(I32)), stored)
+    return vector
 
 
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
@@ -108,6 +131,25 @@ maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">",
 @intrinsic
 def splat(typing: Any, value: Any) -> Any:
     return VECTOR(value), _lanewise(lambda builder, vector: vector)
+
+
+@intrinsic
+def lane(typing: Any, vector: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.extract_element(*arguments)
+
+    return types.float32(VECTOR, types.int64), generate
+
+
+@intrinsic
+def as_float(typing: Any, stored: Any) -> Any:
+    """One element of an array of any type that `load` reads."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        widened = widen(builder, broadcast(builder, arguments[0]), stored)
+        return builder.extract_element(widened, I32(0))
+
+    return types.float32(stored), generate
 
 
 @intrinsic
@@ -158,8 +200,8 @@ def exp(typing: Any, x: Any) -> Any:
         series = constant(1 / 5040)
         for factorial in (720, 120, 24, 6, 2, 1, 1):
             series = multiply_add(builder, series, r, constant(1 / factorial))
-        exponent = builder.add(builder.fptosi(n, lanes_of(I32)), indices([127] * LANES))
-        power = builder.bitcast(builder.shl(exponent, indices([23] * LANES)), FLOATS)
+        exponent = builder.add(builder.fptosi(n, lanes_of(I32)), repeated(127))
+        power = builder.bitcast(builder.shl(exponent, repeated(23)), FLOATS)
         underflows = builder.fcmp_ordered("<", x, constant(-80))
         return builder.select(underflows, FLOATS(None), builder.fmul(series, power))
 
@@ -210,13 +252,11 @@ def load(row: Array, start: int) -> Vector:
 
 @intrinsic
 def store(typing: Any, row: Any, start: Any, vector: Any) -> Any:
-    """Writes the lanes that fit to a row of fp32, or rounded to a row of int16."""
+    """Writes the lanes that fit, rounded to the row's type."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        window, value = _Window(context, builder, row, *arguments[:2]), arguments[2]
-        if row.dtype == types.int16:
-            rounded = call_llvm(builder, f"llvm.rint.v{LANES}f32", FLOATS, value)
-            value = builder.trunc(builder.fptosi(rounded, lanes_of(I32)), window.type)
+        window = _Window(context, builder, row, *arguments[:2])
+        value = _narrow(builder, arguments[2], row.dtype)
         with builder.if_else(window.whole, likely=True) as (whole, partial):
             with whole:
                 builder.store(value, window.pointer, align=1)

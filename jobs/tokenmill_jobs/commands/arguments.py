@@ -1,0 +1,25 @@
+"""Arguments that several verbs take."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tokenmill.errors import UserError
+from tokenmill.ranges import parse_range
+
+Model = Annotated[str, Argument(help="A checkpoint folder, a run folder or a Hub id.")]
+Inputs = Annotated[list[str], Argument(help="Text or JSON Lines files, folders or globs.")]
+ConfigName = Annotated[str, Argument(help="A YAML file, or a preset such as tiny.")]
+Overrides = Annotated[list[str] | None, Argument(help="Settings such as train.steps=100.")]
+Out = Annotated[str, Option(help="The folder to write.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Host = Annotated[str, Option(help="Beyond loopback, an API key is required.")]
+Port = Annotated[int, Option(min=1, max=65535)]
+ApiKey = Annotated[str | None, Option(envvar="TOKENMILL_API_KEY", help="Require this bearer key.")]
+
+
+def as_range(option: str, text: str, lowest: int = 1) -> tuple[int, int]:
+    try:
+        return parse_range(text, lowest)
+    except ValueError as error:
+        raise UserError(f"{option} {text}: {error}") from None

@@ -1,0 +1,155 @@
+"""The verbs that use a model."""
+
+import random
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from tokenmill.errors import checked
+from tokenmill_jobs.commands.arguments import ApiKey, Host, Json, Model, Port, as_range
+
+Quantize = Annotated[Literal["int8", "int4"] | None, Option(help="Round the weights, for speed.")]
+KvDtype = Annotated[
+    Literal["float32", "float16", "bfloat16", "int8"] | None, Option(help="The KV cache's type.")
+]
+Speculate = Annotated[
+    str | None,
+    Option(metavar="lookup|off|MODEL", help="How to guess tokens. The text is the same."),
+]
+Device = Annotated[Literal["cpu", "cuda"] | None, Option(help="By default, a GPU if there is one.")]
+TensorParallel = Annotated[int, Option(help="Split the model over this many GPUs.")]
+
+
+def generate(
+    model: Model,
+    prompt: str,
+    chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
+    max_tokens: Annotated[int | None, Option(help="By default 128, or what fits.")] = None,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    quantize: Quantize = None,
+    kv_dtype: KvDtype = None,
+    speculate: Speculate = None,
+    device: Device = None,
+    tensor_parallel: TensorParallel = 1,
+    as_json: Json = False,
+) -> None:
+    """Continue a prompt."""
+    from tokenmill import load
+    from tokenmill.engine.request import SamplingParams
+    from tokenmill_jobs.generate_job import print_continuation
+
+    params = checked(
+        SamplingParams,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+    )
+    loaded = load(
+        model,
+        quantize=quantize,
+        kv_dtype=kv_dtype,
+        speculate=speculate,
+        device=device,
+        tensor_parallel=tensor_parallel,
+    )
+    print_continuation(loaded, prompt, chat, params.model_dump(exclude_none=True), as_json)
+
+
+def serve(
+    model: Model,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    api_key: ApiKey = None,
+    replicas: Annotated[str, Option(metavar="MIN:MAX")] = "1",
+    quantize: Quantize = None,
+    kv_dtype: KvDtype = None,
+    speculate: Speculate = None,
+    device: Device = None,
+    tensor_parallel: TensorParallel = 1,
+    kv_tokens: Annotated[int | None, Option(help="KV cache size. By default, from memory.")] = None,
+    step_tokens: Annotated[int, Option(help="The most tokens computed in one step.")] = 512,
+) -> None:
+    """Serve a model behind the OpenAI API, until SIGTERM or Ctrl-C."""
+    from tokenmill.engine.options import EngineOptions
+    from tokenmill_jobs.launcher import Launcher
+    from tokenmill_jobs.serve_job import Endpoint, running_service, serve_until_stopped
+
+    options = checked(
+        EngineOptions,
+        quantize=quantize,
+        kv_dtype=kv_dtype,
+        speculate=speculate,
+        device=device,
+        tensor_parallel=tensor_parallel,
+        kv_tokens=kv_tokens,
+        step_tokens=step_tokens,
+    )
+    endpoint, counts = Endpoint(host, port, api_key), as_range("--replicas", replicas)
+    with Launcher() as launcher:
+        serve_until_stopped(running_service(launcher, model, endpoint, counts, options))
+
+
+def export(
+    model: Model,
+    file_format: Annotated[Literal["gguf"], Option("--format")] = "gguf",
+    out: Annotated[str | None, Option(help="By default, the model's name, here.")] = None,
+    weight_type: Annotated[
+        Literal["f32", "f16", "bf16", "q8_0"] | None,
+        Option("--type", help="By default, the weights keep their own."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model as one file for llama.cpp."""
+    from tokenmill.checkpoint.folder import ModelFolder
+    from tokenmill.checkpoint.gguf_file import export_gguf
+    from tokenmill.storage import Location
+    from tokenmill_jobs.console import print_result
+
+    target = Location.of(out or f"{Location.of(model).name}.{file_format}")
+    export_gguf(ModelFolder.open(model), target, weight_type)
+    print_result({"file": str(target), "bytes": target.info().size}, as_json)
+
+
+def bench(
+    url: Annotated[str, Argument(help="Such as http://127.0.0.1:8000.")],
+    concurrency: Annotated[int, Option(min=1, max=4096)] = 16,
+    requests: Annotated[int | None, Option(min=1, help="By default, 4 for each user.")] = None,
+    prompt_words: Annotated[str, Option(metavar="MIN:MAX")] = "30:160",
+    max_tokens: Annotated[str, Option(metavar="MIN:MAX")] = "32:128",
+    text: Annotated[str | None, Option(help="A text file to take prompts from.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Send each prompt as a user's message.")] = False,
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Ask for full lengths. Not every server can.")
+    ] = False,
+    temperature: float = 0.8,
+    top_p: float = 0.95,
+    seed: Annotated[int | None, Option(help="Repeats the prompts, which may be cached.")] = None,
+    model: Annotated[str | None, Option(help="By default, the server's first.")] = None,
+    api_key: Annotated[str | None, Option(envvar="TOKENMILL_BENCH_KEY")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure the throughput and latency of an OpenAI-compatible server."""
+    from tokenmill.data.readers import read_text
+    from tokenmill.storage import Location
+    from tokenmill_jobs import bench_job
+    from tokenmill_jobs.console import console, print_result
+
+    words, lengths = as_range("--prompt-words", prompt_words), as_range("--max-tokens", max_tokens)
+    corpus = read_text(Location.of(text)) if text else bench_job.DEFAULT_TEXT
+    chance, count = random.Random(seed), requests or 4 * concurrency
+    settings = {"temperature": temperature, "top_p": top_p} | (
+        {"ignore_eos": True} if ignore_eos else {}
+    )
+    warm_up, *bodies = (
+        bench_job.request_body(prompt, chat, max_tokens=chance.randint(*lengths), **settings)
+        for prompt in bench_job.passages(corpus, count + 1, words, chance)
+    )
+    bench_job.send_all(url, [warm_up], 1, model, api_key)
+    console.print(f"Sending {count} requests, {concurrency} at a time")
+    answers = bench_job.send_all(url, bodies, concurrency, model, api_key)
+    print_result(bench_job.summarize(answers), as_json)

@@ -1,0 +1,74 @@
+"""Describes a tokenizer to llama.cpp, which has its own code for each way of splitting text."""
+
+import json
+from typing import Any
+
+import gguf
+
+from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.errors import UserError
+from tokenmill.text.bpe import SPLIT
+
+# The steps of a pre-tokenizer, and whether a word in the vocabulary skips the merges.
+_KNOWN_SPLITS = {
+    (("bytes by words",), False): "gpt-2",
+    (("digits", "bytes by words"), False): "smollm",
+    ((SPLIT, "bytes"), False): "qwen2",
+    ((SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|"), "bytes"), True): "llama-bpe",
+}
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, model: ModelFolder) -> None:
+    tokenizer = model.tokenizer
+    described = json.loads(tokenizer.backend.to_str())
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_split_name(described))
+
+    added = tokenizer.backend.get_added_tokens_decoder()
+    texts = [tokenizer.backend.id_to_token(token) for token in range(model.config.vocab_size)]
+    kinds = [gguf.TokenType.UNUSED if text is None else gguf.TokenType.NORMAL for text in texts]
+    for token in filter(len(texts).__gt__, added):
+        kinds[token] = (
+            gguf.TokenType.CONTROL if added[token].special else gguf.TokenType.USER_DEFINED
+        )
+    writer.add_token_list([text or f"[PAD{token}]" for token, text in enumerate(texts)])
+    writer.add_token_types(kinds)
+    writer.add_token_merges([" ".join(pair) for pair in described["model"]["merges"]])
+
+    end, *other_ends = sorted(model.stop_tokens, key=lambda token: token != tokenizer.eos_id)
+    writer.add_eos_token_id(end)
+    for add, token in zip(
+        (writer.add_eot_token_id, writer.add_eom_token_id), other_ends, strict=False
+    ):
+        add(token)
+    # Without one, llama.cpp takes token 11 for the start token.
+    named_start = tokenizer.backend.token_to_id(tokenizer.named_tokens.get("bos_token", ""))
+    writer.add_bos_token_id([*tokenizer.bos_ids, end if named_start is None else named_start][0])
+    writer.add_add_bos_token(bool(tokenizer.bos_ids))
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
+
+
+def _split_name(described: dict[str, Any]) -> str:
+    splitter = described["pre_tokenizer"] or {}
+    steps = tuple(map(_step, splitter.get("pretokenizers", [splitter])))
+    name = _KNOWN_SPLITS.get((steps, described["model"].get("ignore_merges", False)))
+    # Qwen's own tokenizers normalise to NFC, which most text already is.
+    normalizer = (described["normalizer"] or {"type": "NFC"})["type"]
+    if name is None or described["model"]["type"] != "BPE" or normalizer != "NFC":
+        raise UserError(
+            "this tokenizer cannot be exported: only byte-level BPE that splits text as tokenmill, "
+            "GPT-2, SmolLM, Qwen or Llama 3 does"
+        )
+    return name
+
+
+def _step(step: dict[str, Any]) -> str:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": by_words}:
+            return "bytes by words" if by_words else "bytes"
+        case {"type": "Digits", "individual_digits": True}:
+            return "digits"
+        case {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+            return pattern
+    return "unknown"

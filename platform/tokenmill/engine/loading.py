@@ -1,0 +1,101 @@
+"""Makes an engine from a model folder: picks the kernels, and sizes the cache to what is left."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.checkpoint.load import check_weights, load_decoder
+from tokenmill.engine.draft_model import DraftModel
+from tokenmill.engine.engine import Engine
+from tokenmill.engine.lookup import PromptLookup
+from tokenmill.engine.options import EngineOptions
+from tokenmill.engine.runner import kv_like
+from tokenmill.engine.sharding import check_shardable, load_shard
+from tokenmill.engine.speculation import Drafter
+from tokenmill.engine.tensor_parallel import ShardGroup, lead
+from tokenmill.errors import UserError
+from tokenmill.kernels.choice import kernels_for
+from tokenmill.kernels.interface import BLOCK_TOKENS
+from tokenmill.machine import available_cores, available_memory
+from tokenmill.model.decoder import Decoder
+
+_LEAST_KV_TOKENS = 1024
+_CPU_SHARE, _GPU_SHARE = 0.4, 0.8  # of the memory that the weights leave
+_BYTES_PER_WEIGHT = {"int8": 1, "int4": 9 / 16}
+
+
+def check_loadable(model: ModelFolder, options: EngineOptions) -> ModelFolder | None:
+    """Raises what loading would, so that it need not be dug out of a failed replica.
+
+    Returns the draft model, if there is one.
+    """
+    check_weights(model)
+    check_shardable(model.config, options.tensor_parallel)
+    if options.draft is None:
+        return None
+    try:
+        draft = ModelFolder.open(options.draft)
+    except UserError as error:
+        raise UserError(f"--speculate takes lookup, off or a draft model: {error}") from None
+    if not draft.tokenizer.same_ids_as(model.tokenizer) or draft.vocabulary != model.vocabulary:
+        raise UserError(f"{options.draft} has another tokenizer: choose a draft that shares it")
+    check_weights(draft)
+    return draft
+
+
+def load_engine(model: ModelFolder, options: EngineOptions | None = None) -> Engine:
+    options = options or EngineOptions()
+    draft, ranks = check_loadable(model, options), options.tensor_parallel
+    device = "cuda" if options.uses_gpu(torch.cuda.device_count()) else "cpu"
+    threads = max((options.threads or available_cores()) // ranks, 1)
+    options = options.model_copy(update={"device": device, "threads": threads})
+    kernels, group = kernels_for(device, threads, options.quantize), ShardGroup(0, ranks)
+
+    decoders = [load_shard(model, kernels, group) if ranks > 1 else load_decoder(model, kernels)]
+    decoders += [load_decoder(draft, kernels)] if draft else []
+    blocks = -(-(options.kv_tokens or _affordable_kv_tokens(decoders, options)) // BLOCK_TOKENS)
+
+    drafter: Drafter | None = None
+    if draft:
+        cost = draft.config.active_matmul_parameters / model.config.active_matmul_parameters
+        drafter = DraftModel(decoders[1], blocks, options, model.vocabulary, cost)
+    elif options.speculate == "lookup" or (options.speculate is None and device == "cpu"):
+        drafter = PromptLookup()
+    version = model.weights_fingerprint()
+    engine = Engine(
+        decoders[0], blocks, options, model.vocabulary, model.stop_tokens, drafter, version
+    )
+    if ranks > 1:
+        lead(engine.runner, group, model, blocks, options)
+    return engine
+
+
+def _affordable_kv_tokens(decoders: Sequence[Decoder], options: EngineOptions) -> int:
+    like, context = kv_like(decoders[0], options), decoders[0].config.context
+    weights = sum(_packed_bytes(decoder, options) for decoder in decoders)
+    if like.is_cuda:
+        budget = _GPU_SHARE * (torch.cuda.mem_get_info(like.device)[0] - weights)
+    else:
+        share = options.memory_share / options.tensor_parallel
+        budget = _CPU_SHARE * (share * available_memory() - weights)
+    scale_bytes = 0 if like.is_floating_point() else 4
+    per_token = sum(
+        2 * config.layers * config.kv_heads * (config.head_dim * like.itemsize + scale_bytes)
+        for config in (decoder.config for decoder in decoders)
+    )
+    tokens = int(budget / per_token)
+    if tokens < min(context, _LEAST_KV_TOKENS):
+        raise UserError(
+            f"the weights take {weights / 1e9:.1f} GB, which leaves too little memory for a KV "
+            "cache: use --quantize or --tensor-parallel, or set --kv-tokens"
+        )
+    return min(tokens, options.max_sequences * context)
+
+
+def _packed_bytes(decoder: Decoder, options: EngineOptions) -> float:
+    if options.quantize is None:
+        return sum(parameter.nbytes for parameter in decoder.parameters())
+    in_blocks = sum(parameter.numel() for parameter in decoder.blocks.parameters())
+    tables = sum(parameter.numel() for parameter in decoder.parameters()) - in_blocks
+    return in_blocks * _BYTES_PER_WEIGHT[options.quantize] + tables

@@ -1,0 +1,110 @@
+"""Runs one model on several devices of a machine, with a process for each.
+
+The engine is rank 0. It alone schedules and samples. For each step it writes the number of rows to
+the others' standard input, and broadcasts the runner's inputs. They end when that pipe closes.
+"""
+
+import datetime
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.engine.options import EngineOptions
+from tokenmill.engine.runner import Runner
+from tokenmill.engine.sharding import load_shard
+from tokenmill.errors import JobFailed
+from tokenmill.kernels.choice import kernels_for
+from tokenmill.machine import stop_preempting
+
+_PATIENCE = datetime.timedelta(minutes=5)  # a rank may be compiling kernels
+
+
+class ShardGroup:
+    """Apart from torch's default group, which the user's program may have a use for."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self._backend: Any = None
+
+    def join(self, folder: str, gpu: bool) -> None:
+        store = dist.FileStore(f"{folder}/store", self.size)
+        backend: Any = dist.ProcessGroupNCCL if gpu else dist.ProcessGroupGloo
+        options = backend.Options() if gpu else backend._Options()
+        options._timeout = _PATIENCE
+        if gpu:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        else:
+            options._devices = [backend.create_device("127.0.0.1")]
+        self._backend = backend(store, self.rank, self.size, options)
+
+    def add_up(self, x: Tensor) -> None:
+        self._backend.allreduce([x]).wait()
+
+    def broadcast(self, x: Tensor) -> None:
+        self._backend.broadcast([x]).wait()
+
+
+def lead(
+    runner: Runner, group: ShardGroup, model: ModelFolder, blocks: int, options: EngineOptions
+) -> None:
+    """Starts the other ranks, and makes them take part in each of the runner's steps."""
+    meeting, pipe = tempfile.TemporaryDirectory(prefix="tokenmill-ranks-"), subprocess.PIPE
+    settings = [model.source, meeting.name, blocks, options.model_dump()]
+    followers: list[Any] = [
+        subprocess.Popen(
+            [sys.executable, "-m", __name__, json.dumps([rank, *settings])],
+            stdin=pipe,
+            stdout=pipe,
+            bufsize=0,
+            start_new_session=True,  # Ctrl-C must not end them before open requests finish
+        )
+        for rank in range(1, group.size)
+    ]
+    weakref.finalize(runner, _dismiss, followers, meeting)
+    if not all(b"loaded\n" in follower.stdout for follower in followers):
+        raise JobFailed("a tensor-parallel rank failed to load; its report is above")
+    group.join(meeting.name, runner.inputs.is_cuda)
+    inputs, decode = runner.inputs, runner.decode
+
+    def decode_together(rows: int) -> Tensor:
+        for follower in followers:
+            follower.stdin.write(b"%d\n" % rows)
+        group.broadcast(inputs)
+        return decode(rows)
+
+    runner.decode = decode_together
+
+
+def _dismiss(followers: list[Any], meeting: tempfile.TemporaryDirectory[str]) -> None:
+    for follower in followers:
+        with follower:
+            follower.kill()
+    meeting.cleanup()
+
+
+def _follow(rank: int, source: str, meeting: str, blocks: int, settings: dict[str, Any]) -> None:
+    options = EngineOptions(**settings)
+    gpu, group = options.device == "cuda", ShardGroup(rank, options.tensor_parallel)
+    if gpu:
+        torch.cuda.set_device(rank)
+    stop_preempting()
+    kernels = kernels_for("cuda" if gpu else "cpu", options.threads or 1, options.quantize)
+    runner = Runner(load_shard(ModelFolder.open(source), kernels, group), blocks, options)
+    print("loaded", flush=True)
+    group.join(meeting, gpu)
+    for line in sys.stdin:
+        group.broadcast(runner.inputs)
+        runner.decode(int(line))
+
+
+if __name__ == "__main__":
+    _follow(*json.loads(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""The engine's kernels on a GPU, in Triton."""

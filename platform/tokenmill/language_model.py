@@ -1,0 +1,131 @@
+"""The Python API: text in, text or log-probabilities out."""
+
+import functools
+import operator
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.engine.loading import load_engine
+from tokenmill.engine.options import EngineOptions
+from tokenmill.engine.request import FinishReason, Output, Request, SamplingParams
+from tokenmill.errors import UserError, checked
+from tokenmill.text.chat import ChatRenderer, Message
+from tokenmill.text.stream import TextStream
+
+# Text, token ids, or a chat as a list of {"role": ..., "content": ...}.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+
+_DEFAULT_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: list[int]  # with the end token, if there was one
+    finish_reason: FinishReason | None  # None in all but the last piece of a stream
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    token: int
+    text: str
+    logprob: float
+
+
+class LanguageModel:
+    def __init__(self, model: str, **options: Any) -> None:
+        settings = checked(EngineOptions, **options)
+        folder = ModelFolder.open(model)
+        self._tokenizer, self._engine = folder.tokenizer, load_engine(folder, settings)
+        self._in_use = threading.Lock()
+
+    def generate(
+        self, prompts: str | Sequence[Prompt], stop: str | Sequence[str] = (), **sampling: Any
+    ) -> list[Completion]:
+        """The `n` choices of each prompt in turn, computed as one batch."""
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        requests = [request for prompt in prompts for request in self._requests(prompt, sampling)]
+        pieces: dict[Request, list[Completion]] = {request: [] for request in requests}
+        for request, piece in self._pieces(requests, stop):
+            pieces[request].append(piece)
+        return [
+            Completion(
+                "".join(piece.text for piece in own),
+                [token for piece in own for token in piece.tokens],
+                own[-1].finish_reason,
+            )
+            for own in pieces.values()
+        ]
+
+    def stream(
+        self, prompt: Prompt, stop: str | Sequence[str] = (), **sampling: Any
+    ) -> Iterator[Completion]:
+        """One continuation, a token at a time."""
+        first, *others = self._requests(prompt, sampling)
+        if others:
+            raise UserError("a stream has one choice: drop n, or use generate")
+        return (piece for _, piece in self._pieces([first], stop))
+
+    def score(self, prompt: Prompt) -> list[TokenScore]:
+        """The natural logarithm of each token's probability. The first token has none."""
+        tokens = self._encode(prompt, prompt_reply=False)
+        outputs = self._run([self._engine.scoring(tokens)]) if len(tokens) > 1 else []
+        return [
+            TokenScore(token, self._tokenizer.decode([token], keep_special=True), logprob)
+            for _, token, _, logprob in outputs
+            if logprob is not None
+        ]
+
+    @functools.cached_property
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self._tokenizer)
+
+    def _encode(self, prompt: Any, prompt_reply: bool) -> list[int]:
+        try:
+            if isinstance(prompt, str):
+                prompt.encode()
+                return self._tokenizer.encode_prompt(prompt)
+            if not any(isinstance(item, Mapping) for item in prompt):
+                return [operator.index(token) for token in prompt]
+            messages = [Message(**message) for message in prompt]
+            "".join(message.role + message.content for message in messages).encode()
+        except UnicodeEncodeError:
+            raise UserError("the prompt is not valid UTF-8") from None
+        except TypeError:
+            raise UserError(
+                "each prompt must be a string, a list of token ids, or a list of messages with a "
+                "role and a content. `generate` takes a list of prompts"
+            ) from None
+        return self._renderer.encode(messages, prompt_reply).ids
+
+    def _requests(self, prompt: Prompt, sampling: dict[str, Any]) -> list[Request]:
+        tokens = self._encode(prompt, prompt_reply=True)
+        fitting = max(min(_DEFAULT_TOKENS, self._engine.max_length - len(tokens)), 1)
+        params = checked(SamplingParams, **{"max_tokens": fitting} | sampling)
+        return self._engine.requests(tokens, params)
+
+    def _pieces(
+        self, requests: list[Request], stop: str | Sequence[str]
+    ) -> Iterator[tuple[Request, Completion]]:
+        stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        streams = {r: TextStream(self._tokenizer, r.tokens, stops) for r in requests}
+        for request, token, reason, _ in self._run(requests):
+            if not (stream := streams[request]).finish_reason:
+                text = stream.add([token], reason)
+                if stream.finish_reason:
+                    self._engine.scheduler.remove(request)
+                yield request, Completion(text, [token], stream.finish_reason)
+
+    def _run(self, requests: list[Request]) -> Iterator[Output]:
+        if not self._in_use.acquire(blocking=False):
+            raise UserError(
+                "the model is busy with another call: finish or close an open stream first, and "
+                "give `generate` a list of prompts instead of using threads"
+            )
+        try:
+            yield from self._engine.run(requests)
+        finally:
+            self._in_use.release()
