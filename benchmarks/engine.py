@@ -80,7 +80,7 @@ def main():
         greedy = transformers.GenerationConfig(
             max_new_tokens=arguments.tokens, do_sample=False, eos_token_id=-1, pad_token_id=0
         )
-        results = peer.generate_batch(batch, greedy, progress_bar=False)
+        results = peer.generate_batch(batch, greedy, progress_bar=False, persistent_manager=True)
         assert [len(r.generated_tokens) for r in results.values()] == [arguments.tokens] * len(
             batch
         )

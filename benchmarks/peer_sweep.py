@@ -37,7 +37,7 @@ def main():
     parser.add_argument("data", help="a folder of shards")
     parser.add_argument("--seconds", type=int, default=600)
     parser.add_argument("--sizes", type=int, nargs="+", default=[2, 3, 1])
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3, 8e-3])
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3, 4e-3])
     arguments = parser.parse_args()
 
     data = arguments.data

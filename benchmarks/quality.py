@@ -17,9 +17,10 @@ import gguf
 
 from benchmarks.servers import gguf_file
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.checkpoint.load import load_decoder
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.options import EngineOptions
+from tokenmill.engine.shard_group import ShardGroup
+from tokenmill.engine.sharding import load_shard
 from tokenmill.kernels.cpu.backend import CpuKernels
 from tokenmill.machine import available_cores
 
@@ -34,7 +35,7 @@ SETTINGS = {
 
 def ours(model, tokens, options):
     kernels = CpuKernels(available_cores(), options.quantize)
-    engine = Engine(load_decoder(model, kernels), 64, options, model.vocabulary)
+    engine = Engine(load_shard(model, kernels, ShardGroup(0, 1)), 64, options, model.vocabulary)
     windows = [
         [output.logprob for output in engine.run([engine.scoring(tokens[start : start + WINDOW])])]
         for start in range(0, WINDOW * WINDOWS, WINDOW)

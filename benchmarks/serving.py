@@ -24,7 +24,7 @@ from tokenmill.engine.request import SamplingParams
 from tokenmill_jobs.bench_job import passages, request_body, send_all, summarize
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
-REWRITE = "Rewrite this passage, fixing any mistakes of spelling and grammar.\n\n"
+REWRITE = 'Fix the grammar in this text, changing as little as you can:\n\n"{}"'
 PEER_LOOKUP = ["--spec-type=ngram-simple", "--spec-ngram-simple-size-n=3"]
 PEER_LOOKUP += ["--spec-ngram-simple-size-m=12"]
 
@@ -39,7 +39,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "concurrency-16": Workload(16, 32, (30, 160), (32, 128)),
+    "concurrency-16": Workload(16, 24, (30, 160), (32, 128)),
     "prompts": Workload(1, 2, (700, 800), (1, 1), "prompt_tokens_per_s"),
     "concurrency-1": Workload(1, 3, (30, 160), (32, 128)),
 }
@@ -59,6 +59,7 @@ class Bench:
     def peer(self, users, tokens, *options):
         # Without --cache-ram 0 it would also copy each finished request's cache aside.
         sizes = ["-np", users, "-c", tokens, "--cache-ram", 0]
+        options = [*options, *self.arguments.peer_option]
         words = [word for option in options for word in option.split("=")]
         return llama_server(self.arguments.programs, self.file, *sizes, *words)
 
@@ -80,7 +81,7 @@ class Bench:
             for name in names:
                 load, rates = WORKLOADS[name], defaultdict(list)
                 room = load.users * 2 * (load.words[1] + load.tokens[1])
-                with self.peer(load.users, room, *self.arguments.peer_option) as peer:
+                with self.peer(load.users, room) as peer:
                     self.warm_up(peer)
                     for _ in range(self.arguments.rounds):
                         bodies = self.bodies(load)
@@ -129,7 +130,7 @@ class Bench:
             for server in servers.values():
                 self.warm_up(server)
             for passage in passages(self.text, 3 * self.arguments.rounds, (80, 140), self.chance):
-                body = request_body(REWRITE + passage, True, max_tokens=200, temperature=0)
+                body = request_body(REWRITE.format(passage), True, max_tokens=200, temperature=0)
                 answers = {}
                 for side, server in servers.items():
                     with server.awake() as url:

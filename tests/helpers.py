@@ -7,8 +7,10 @@ import time
 import torch
 import transformers
 
+from tokenmill.checkpoint.load import read_parameters
 from tokenmill.data.build import build_shards
 from tokenmill.data.sources import find_sources
+from tokenmill.model.decoder import empty_decoder
 from tokenmill.storage import Location
 from tokenmill.text.bpe import train_bpe
 from tokenmill.training.config import Config
@@ -110,3 +112,10 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
     return value
+
+
+def load_decoder(model, kernels):
+    """With every weight in memory, so that it suits the reference kernels too."""
+    decoder = empty_decoder(model.config, kernels)
+    decoder.load_state_dict(dict(read_parameters(model)), assign=True)
+    return decoder.requires_grad_(False)

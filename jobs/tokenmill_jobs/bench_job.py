@@ -17,6 +17,7 @@ from tokenmill.errors import JobFailed, UserError
 
 DEFAULT_TEXT = "\n".join(topics.values())  # the Python manual's help pages
 _PATIENCE = aiohttp.ClientTimeout(sock_connect=10, sock_read=600)
+_TEXT_FIELDS = ("text", "reasoning_content", "reasoning", "content")
 
 Body = dict[str, Any]
 
@@ -53,7 +54,7 @@ def send_all(
         return asyncio.run(_send_all(base, iter(bodies), users, model, key))
     except (aiohttp.ClientConnectorError, aiohttp.InvalidURL) as error:
         raise UserError(f"cannot reach {url}: {error}") from None
-    except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
+    except (aiohttp.ClientError, ValueError, LookupError, TypeError, AttributeError) as error:
         reason = f"{type(error).__name__}: {error}"
         raise JobFailed(f"{url} did not answer as OpenAI's API does ({reason})") from None
 
@@ -92,7 +93,8 @@ async def _stream(http: aiohttp.ClientSession, base: str, body: Body) -> Answer:
                 raise JobFailed(f"a stream ended with {event['error']!r}")
             answer.usage = event.get("usage") or answer.usage
             for choice in event.get("choices") or []:
-                text = choice.get("text") or choice.get("delta", {}).get("content") or ""
+                fields = choice.get("delta") or choice
+                text = "".join(fields.get(name) or "" for name in _TEXT_FIELDS)
                 if text or choice.get("finish_reason"):
                     answer.text += text
                     answer.arrivals.append(time.perf_counter())

@@ -35,6 +35,7 @@ _TUNING = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
     "RAY_task_events_report_interval_ms": "5000",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a late call from a thread would start a second Ray
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }

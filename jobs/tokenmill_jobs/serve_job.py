@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import logging
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -34,10 +35,12 @@ class Endpoint:
     def listen(self) -> socket.socket:
         try:
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-            family, *_, address = found[0]
+            family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
             if not self.api_key and not ipaddress.ip_address(address[0]).is_loopback:
                 raise UserError(f"other machines can reach {self.host}: add --api-key")
-            return socket.create_server(address[:2], family=family)
+            return socket.create_server(
+                address[:2], family=family, dualstack_ipv6=address[0] == "::"
+            )
         except OSError as error:
             raise UserError(
                 f"cannot listen on {self.url} ({error.strerror}): change --port or --host"
@@ -125,6 +128,8 @@ def _deployed(
         else:
             serve.run(with_front(settings, engines), name=_APPLICATION)
     except RuntimeError as error:
+        if mistake := re.search(r"tokenmill.errors.UserError: (.*)", str(error)):
+            raise UserError(mistake[1]) from None  # Serve passes on only the replica's traceback
         raise JobFailed(f"the service did not start:\n{error}") from None
     if embedded:
         with listening(front_app(settings, handle), endpoint.listen()):

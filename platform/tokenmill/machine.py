@@ -15,9 +15,13 @@ import psutil
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
+def _text(file: Path) -> str:
+    return file.read_text() if file.exists() else ""
+
+
 def _control_groups(controller: str) -> Iterator[Path]:
     """This process's group and those above it, of version 2 or 1. A limit on any of them binds."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+    for line in _text(_MEMBERSHIP).splitlines():
         _, controllers, own = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             root, path = _CGROUPS / (controllers and controller), Path(own.lstrip("/"))
@@ -26,8 +30,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 def _numbers(group: Path, *names: str) -> list[int]:
     """Those in whichever of the files exist. Empty if one says that there is no limit."""
-    files = [group / name for name in names]
-    words = [word for file in files if file.exists() for word in file.read_text().split()]
+    words = [word for name in names for word in _text(group / name).split()]
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 
 
@@ -46,7 +49,7 @@ def available_memory() -> int:
     for group in _control_groups("memory"):
         if limit := _numbers(group, "memory.max", "memory.limit_in_bytes"):
             used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
-            stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+            stat = dict(map(str.split, _text(group / "memory.stat").splitlines()))
             kinds = ("active_file", "inactive_file")
             cached = sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in kinds)
             free.append(limit[0] - used + cached)

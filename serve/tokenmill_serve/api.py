@@ -12,6 +12,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.errors import UserError, describe_invalid
@@ -136,6 +137,7 @@ def create_app(model: ModelFolder, name: str, backend: Backend, digest: bytes | 
         openapi_url=None,
         exception_handlers={
             UserError: _on_user_error,
+            ClientDisconnect: _on_hang_up,
             HTTPException: _on_http_error,
             Exception: _on_failure,
         },
@@ -147,6 +149,10 @@ def create_app(model: ModelFolder, name: str, backend: Backend, digest: bytes | 
 
 async def _on_user_error(request: Request, error: UserError) -> Response:
     return error_response(400, str(error))
+
+
+async def _on_hang_up(request: Request, error: ClientDisconnect) -> Response:
+    return Response(status_code=499)
 
 
 async def _on_http_error(request: Request, error: HTTPException) -> Response:

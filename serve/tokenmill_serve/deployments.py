@@ -11,7 +11,6 @@ from ray import serve
 from ray.exceptions import RayError, RayTaskError
 
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.engine.request import SamplingParams
 from tokenmill.errors import UserError
 from tokenmill_serve.backend import Order, Progress
 from tokenmill_serve.settings import ServiceSettings
@@ -43,9 +42,7 @@ class EngineReplica:
 
         _keep_listeners_private()
         model = ModelFolder.open(settings.model)
-        engine = load_engine(model, settings.engine)
-        engine.generate([[0]], SamplingParams(max_tokens=1))  # loads the sampling kernel
-        self._thread = EngineThread(engine, model.tokenizer)
+        self._thread = EngineThread(load_engine(model, settings.engine), model.tokenizer)
 
     async def generate(self, order: Order) -> AsyncGenerator[Progress, None]:
         async with contextlib.aclosing(self._thread.generate(order)) as source:

@@ -1,6 +1,7 @@
 """Serves the API from this process."""
 
 import contextlib
+import logging
 import socket
 import threading
 from collections.abc import Iterator
@@ -8,27 +9,32 @@ from typing import Any
 
 import uvicorn
 
-_DRAIN_SECONDS = 60
+_DRAIN_SECONDS, _CUT_SECONDS = 60, 2
 _IDLE_SECONDS = 90  # longer than clients keep a connection, so none is closed as it is reused
 
 
 @contextlib.contextmanager
 def listening(app: Any, listener: socket.socket) -> Iterator[None]:
-    """On leaving, open requests are finished first."""
+    """On leaving, open requests may finish first, unless that wait is interrupted."""
     config = uvicorn.Config(
-        app,
-        log_level="error",
-        lifespan="off",
-        timeout_keep_alive=_IDLE_SECONDS,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
+        app, log_level="error", lifespan="off", timeout_keep_alive=_IDLE_SECONDS
     )
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
-    server = uvicorn.Server(config)
+    server, ended = uvicorn.Server(config), threading.Event()
+
+    def run() -> None:
+        server.run([listener])
+        ended.set()
+
     # Off the main thread, uvicorn leaves signals to us. A daemon, so that we can always exit.
-    thread = threading.Thread(target=server.run, args=([listener],), name="api", daemon=True)
-    thread.start()
+    threading.Thread(target=run, name="api", daemon=True).start()
     try:
         yield
     finally:
         server.should_exit = True
-        thread.join()
+        try:
+            ended.wait(_DRAIN_SECONDS)
+        finally:
+            logging.getLogger("uvicorn.error").disabled = True  # it would trace each request cut
+            server.force_exit = True
+            ended.wait(_CUT_SECONDS)

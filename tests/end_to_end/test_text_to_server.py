@@ -16,9 +16,8 @@ import pytest
 import torch
 import transformers
 
-from tests.helpers import SMOL, load_stock, read_metrics, sentences, worst_greedy_gap
+from tests.helpers import SMOL, load_decoder, load_stock, read_metrics, sentences, worst_greedy_gap
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.checkpoint.load import load_decoder
 from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.machine import free_port
 from tokenmill.training.attention import document_attention

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import openai
 import pytest
+from typer.testing import CliRunner
 
 from tests.helpers import save_stock, stock_model, wait_until
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.loading import load_engine
 from tokenmill.engine.request import SamplingParams
-from tokenmill.errors import UserError
-from tokenmill_jobs.bench_job import request_body, send_all, summarize
+from tokenmill_jobs import cli
 from tokenmill_serve.api import create_app
 from tokenmill_serve.engine_thread import EngineThread
 from tokenmill_serve.listener import listening
@@ -114,19 +114,22 @@ def test_usage_counts_cached_tokens_within_a_salt(service):
     assert [cached(salt) for salt in ("", "", "mine", "mine")] == [0, 96, 0, 96]
 
 
-def test_bench_counts_what_the_server_did(service):
-    bodies = [
-        request_body(prompt, chat, max_tokens=7, ignore_eos=True)
-        for prompt, chat in [("At 3", False), ([5, 6, 7], False), ("Hi", True)]
+@pytest.mark.parametrize("route", [[], ["--chat"]])
+def test_bench_counts_what_the_server_did(service, route, monkeypatch):
+    monkeypatch.setattr("tokenmill_jobs.console.show_logs", lambda: None)
+    sizes = ["--concurrency=2", "--requests=3", "--max-tokens=7", "--prompt-words=3:9"]
+    command = [
+        "bench",
+        f"http://127.0.0.1:{service.port}",
+        "--ignore-eos",
+        "--json",
+        *sizes,
+        *route,
     ]
-    url = f"http://127.0.0.1:{service.port}"
-    answers = send_all(url, bodies, 2, key=KEY)
-    result = summarize(answers)
+    result = json.loads(CliRunner().invoke(cli.app, [*command, "--api-key", KEY]).stdout)
     assert (result["requests"], result["output_tokens"]) == (3, 21)
-    assert 3 in [answer.usage["prompt_tokens"] for answer in answers]
     assert 0 < result["first_token_ms"]["p50"] <= result["first_token_ms"]["p99"]
-    with pytest.raises(UserError, match="answered 401"):
-        send_all(url, bodies, 2)
+    assert "answered 401" in str(CliRunner().invoke(cli.app, command).exception)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -56,6 +56,7 @@ def generate(
         speculate=speculate,
         device=device,
         tensor_parallel=tensor_parallel,
+        max_sequences=1,
     )
     print_continuation(loaded, prompt, chat, params.model_dump(exclude_none=True), as_json)
 

@@ -23,6 +23,8 @@ _KEPT_IN_FP32 = ("ffn_gate_inp.weight", "position_embd.weight")  # as llama.cpp 
 
 def export_gguf(model: ModelFolder, target: Location, weight_type: str | None = None) -> None:
     """`weight_type` is a name such as f16 or q8_0. By default the weights keep theirs."""
+    if target.is_folder():
+        raise UserError(f"{target} is a folder: name the file to write, such as model.gguf")
     if target.exists():
         raise UserError(f"{target} already exists: remove it, or choose another --out")
     architecture = family_of(model.config).model_type.replace("_", "")
@@ -35,6 +37,7 @@ def export_gguf(model: ModelFolder, target: Location, weight_type: str | None = 
         gguf.LlamaFileType[f"{'ALL' if weight_type == 'F32' else 'MOSTLY'}_{weight_type}"]
     )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_vocab_size(model.vocabulary)
     _add_shape(writer, model.config)
     add_tokenizer(writer, model)
     for name, tensor in _tensors(model, architecture):
@@ -66,7 +69,6 @@ def _obstacle(config: ModelConfig, architecture: str) -> str | None:
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
-    writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.context)
     writer.add_embedding_length(config.width)
     writer.add_block_count(config.layers)
@@ -101,6 +103,8 @@ def _tensors(model: ModelFolder, architecture: str) -> Iterator[tuple[str, Tenso
     for stored, tensor in export_parameters(config, read_parameters(model), as_stored=False):
         name = names.get_name(stored.replace(".{expert}", ""), try_suffixes=(".weight", ".bias"))
         assert name, stored
+        if name in ("token_embd.weight", "output.weight"):
+            tensor = tensor[: model.vocabulary]  # llama.cpp would draw the padding too
         if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
             # For this family alone, llama.cpp turns each channel with its neighbour.
             tensor = (

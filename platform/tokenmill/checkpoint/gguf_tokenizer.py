@@ -25,11 +25,16 @@ def add_tokenizer(writer: gguf.GGUFWriter, model: ModelFolder) -> None:
     writer.add_tokenizer_pre(_split_name(described))
 
     added = tokenizer.backend.get_added_tokens_decoder()
-    texts = [tokenizer.backend.id_to_token(token) for token in range(model.config.vocab_size)]
+    for extra in added.values():
+        if extra.lstrip or extra.rstrip or extra.single_word:
+            raise UserError(f"llama.cpp would not treat the spaces around {extra.content} alike")
+    if not 1 <= len(model.stop_tokens) <= 3:
+        raise UserError("llama.cpp takes one to three end tokens: edit the model's eos_token_id")
+    texts = [tokenizer.backend.id_to_token(token) for token in range(model.vocabulary)]
     kinds = [gguf.TokenType.UNUSED if text is None else gguf.TokenType.NORMAL for text in texts]
-    for token in filter(len(texts).__gt__, added):
-        kinds[token] = (
-            gguf.TokenType.CONTROL if added[token].special else gguf.TokenType.USER_DEFINED
+    for index in filter(len(texts).__gt__, added):
+        kinds[index] = (
+            gguf.TokenType.CONTROL if added[index].special else gguf.TokenType.USER_DEFINED
         )
     writer.add_token_list([text or f"[PAD{token}]" for token, text in enumerate(texts)])
     writer.add_token_types(kinds)

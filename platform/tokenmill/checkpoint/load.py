@@ -13,10 +13,9 @@ from torch import Tensor
 
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.errors import DamagedFile, UserError
-from tokenmill.kernels.interface import Kernels
-from tokenmill.model.decoder import Decoder, empty_decoder
+from tokenmill.model.decoder import empty_decoder
 from tokenmill.model.families import family_of
-from tokenmill.model.weight_names import import_parameter
+from tokenmill.model.weight_names import Stack, import_parameter
 from tokenmill.storage import Location
 
 
@@ -52,7 +51,7 @@ def _map_file(file: Location) -> Any:
         raise DamagedFile(f"{file} cannot be read: {error}") from None
 
 
-def read_parameters(model: ModelFolder) -> Iterator[tuple[str, Tensor]]:
+def read_parameters(model: ModelFolder, stack: Stack = torch.stack) -> Iterator[tuple[str, Tensor]]:
     """Each of the decoder's parameters in turn, in its stored dtype."""
     stored, prefix = StoredTensors(model.location, "model"), family_of(model.config).base_prefix
 
@@ -61,7 +60,7 @@ def read_parameters(model: ModelFolder) -> Iterator[tuple[str, Tensor]]:
         return stored[bare if bare in stored.files else name]
 
     for name, expected in empty_decoder(model.config).named_parameters():
-        tensor = import_parameter(model.config, name, read)
+        tensor = import_parameter(model.config, name, read, stack)
         if tensor.shape != expected.shape:
             raise DamagedFile(
                 f"{model.location}: {name} has shape {list(tensor.shape)}, "
@@ -72,13 +71,12 @@ def read_parameters(model: ModelFolder) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor
 
 
+def hollow_stack(experts: list[Tensor]) -> Tensor:
+    """A stack's shape and dtype, without its memory."""
+    return experts[0].new_full((), torch.nan).expand(len(experts), *experts[0].shape)
+
+
 def check_weights(model: ModelFolder) -> None:
     """Raises what loading would, so that it need not be dug out of a failed worker."""
     if model.location.is_local:  # mapping is free; downloading twice is not
-        collections.deque(read_parameters(model), maxlen=0)
-
-
-def load_decoder(model: ModelFolder, kernels: Kernels) -> Decoder:
-    decoder = empty_decoder(model.config, kernels)
-    decoder.load_state_dict(dict(read_parameters(model)), assign=True)
-    return decoder.requires_grad_(False)
+        collections.deque(read_parameters(model, hollow_stack), maxlen=0)

@@ -35,7 +35,7 @@ class Engine:
         self.scheduler = Scheduler(pool, options.step_tokens, options.max_sequences)
         self.runner = Runner(decoder, blocks, options)
         self.sampler = Sampler(decoder.kernels, vocabulary)
-        device = self.runner.inputs.device.type
+        device = self.runner.device.type
         self.speculation = drafter and Speculation(drafter, self.scheduler, _FIXED_COST[device])
         # Whether a step is queued before the last one's tokens are read. Guesses need them first.
         self.overlaps = device == "cuda" and not drafter

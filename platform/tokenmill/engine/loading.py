@@ -5,15 +5,17 @@ from collections.abc import Sequence
 import torch
 
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.checkpoint.load import check_weights, load_decoder
+from tokenmill.checkpoint.load import check_weights
 from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.lookup import PromptLookup
 from tokenmill.engine.options import EngineOptions
+from tokenmill.engine.request import SamplingParams
 from tokenmill.engine.runner import kv_like
+from tokenmill.engine.shard_group import ShardGroup
 from tokenmill.engine.sharding import check_shardable, load_shard
 from tokenmill.engine.speculation import Drafter
-from tokenmill.engine.tensor_parallel import ShardGroup, lead
+from tokenmill.engine.tensor_parallel import lead
 from tokenmill.errors import UserError
 from tokenmill.kernels.choice import kernels_for
 from tokenmill.kernels.interface import BLOCK_TOKENS
@@ -22,6 +24,7 @@ from tokenmill.model.decoder import Decoder
 
 _LEAST_KV_TOKENS = 1024
 _CPU_SHARE, _GPU_SHARE = 0.4, 0.8  # of the memory that the weights leave
+_GPU_WORKSPACE = 1.5e9  # for packing the head, and then for logits and graphs
 _BYTES_PER_WEIGHT = {"int8": 1, "int4": 9 / 16}
 
 
@@ -52,9 +55,9 @@ def load_engine(model: ModelFolder, options: EngineOptions | None = None) -> Eng
     options = options.model_copy(update={"device": device, "threads": threads})
     kernels, group = kernels_for(device, threads, options.quantize), ShardGroup(0, ranks)
 
-    decoders = [load_shard(model, kernels, group) if ranks > 1 else load_decoder(model, kernels)]
-    decoders += [load_decoder(draft, kernels)] if draft else []
-    blocks = -(-(options.kv_tokens or _affordable_kv_tokens(decoders, options)) // BLOCK_TOKENS)
+    decoders = [load_shard(model, kernels, group)]
+    decoders += [load_shard(draft, kernels, ShardGroup(0, 1))] if draft else []
+    blocks = -(-_kv_tokens(decoders, options) // BLOCK_TOKENS)
 
     drafter: Drafter | None = None
     if draft:
@@ -68,27 +71,35 @@ def load_engine(model: ModelFolder, options: EngineOptions | None = None) -> Eng
     )
     if ranks > 1:
         lead(engine.runner, group, model, blocks, options)
+    engine.generate([[0]], SamplingParams(max_tokens=1))  # packs and compiles what is left
     return engine
 
 
-def _affordable_kv_tokens(decoders: Sequence[Decoder], options: EngineOptions) -> int:
+def _kv_tokens(decoders: Sequence[Decoder], options: EngineOptions) -> int:
     like, context = kv_like(decoders[0], options), decoders[0].config.context
     weights = sum(_packed_bytes(decoder, options) for decoder in decoders)
     if like.is_cuda:
-        budget = _GPU_SHARE * (torch.cuda.mem_get_info(like.device)[0] - weights)
+        free, share = torch.cuda.mem_get_info(like.device)[0] - _GPU_WORKSPACE, _GPU_SHARE
     else:
-        share = options.memory_share / options.tensor_parallel
-        budget = _CPU_SHARE * (share * available_memory() - weights)
+        free, share = (
+            available_memory() * options.memory_share / options.tensor_parallel,
+            _CPU_SHARE,
+        )
     scale_bytes = 0 if like.is_floating_point() else 4
     per_token = sum(
         2 * config.layers * config.kv_heads * (config.head_dim * like.itemsize + scale_bytes)
         for config in (decoder.config for decoder in decoders)
     )
-    tokens = int(budget / per_token)
+    fitting = max(int((free - weights) / per_token), 0)
+    if options.kv_tokens and options.kv_tokens > fitting:
+        raise UserError(f"kv_tokens: only {fitting:,} fit in the memory that the weights leave")
+    if options.kv_tokens:
+        return options.kv_tokens
+    tokens = int(share * fitting)
     if tokens < min(context, _LEAST_KV_TOKENS):
         raise UserError(
             f"the weights take {weights / 1e9:.1f} GB, which leaves too little memory for a KV "
-            "cache: use --quantize or --tensor-parallel, or set --kv-tokens"
+            "cache: free some, or use --quantize or --tensor-parallel"
         )
     return min(tokens, options.max_sequences * context)
 

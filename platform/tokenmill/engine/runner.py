@@ -29,6 +29,7 @@ class Runner:
     def __init__(self, decoder: Decoder, blocks: int, options: EngineOptions) -> None:
         config, kernels = decoder.config, decoder.kernels
         like = kv_like(decoder, options)
+        self.device = like.device
         # Rows that a device pads a step with have owner 0, whose table names only a spare block.
         self._spare, table_width = blocks, min(-(-config.context // BLOCK_TOKENS), blocks)
         pages = [
@@ -36,9 +37,9 @@ class Runner:
             for _ in range(config.layers)
         ]
         sizes = [4 * options.step_tokens, (options.max_sequences + 1) * table_width]
-        self.inputs = torch.zeros(sum(sizes), dtype=torch.int64, device=like.device)
-        self._rows = self.inputs[: sizes[0]].view(4, -1)  # tokens, positions, owners, rows to pick
-        tables = self._tables = self.inputs[sizes[0] :].view(-1, table_width)
+        self._inputs = torch.zeros(sum(sizes), dtype=torch.int64, device=like.device)
+        self._rows = self._inputs[: sizes[0]].view(4, -1)  # tokens, positions, owners, rows to pick
+        tables = self._tables = self._inputs[sizes[0] :].view(-1, table_width)
 
         def decode(tokens: Tensor, positions: Tensor, owners: Tensor) -> Tensor:
             page_map = PageMap(positions, owners, tables)
@@ -48,7 +49,7 @@ class Runner:
 
             return decoder(tokens, positions, attend).hidden
 
-        # Takes the number of rows in `inputs`, and returns their hidden states.
+        # Takes the number of rows written, and returns their hidden states.
         self.decode: Callable[[int], Tensor] = kernels.capture(decode, *self._rows[:3])
         activations = kernels.activations(decoder.head_weight)
         self._picked = activations.new_empty(options.step_tokens, config.width)
@@ -67,6 +68,10 @@ class Runner:
             return self._picked[:0]
         torch.index_select(hidden, 0, self._rows[3, :picks], out=self._picked[:picks])
         return self._head(picks)
+
+    def inputs_of(self, rows: int) -> Tensor:
+        """All that `decode(rows)` may read, in one piece."""
+        return self._inputs[: self._rows.numel() + self._tables[: rows + 1].numel()]
 
     def _write_inputs(self, batch: Sequence[Chunk], sources: dict[Request, int]) -> tuple[int, int]:
         tokens: list[int] = []

@@ -5,26 +5,20 @@ Embeddings, norms and routers are whole on every rank. Shares may differ in size
 
 import dataclasses
 import re
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.checkpoint.load import read_parameters
+from tokenmill.engine.shard_group import ShardGroup
+from tokenmill.engine.weights import load_for_packing
 from tokenmill.errors import UserError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.model.config import ModelConfig
-from tokenmill.model.decoder import Decoder, empty_decoder
+from tokenmill.model.decoder import Decoder
 
 _SPLIT = re.compile(r"\.(query|key|value|output|gate|up|down)(\.weight|\.bias|)$")
-
-
-class Group(Protocol):
-    rank: int
-    size: int
-
-    def add_up(self, x: Tensor) -> None: ...
 
 
 def check_shardable(config: ModelConfig, ranks: int) -> None:
@@ -34,7 +28,7 @@ def check_shardable(config: ModelConfig, ranks: int) -> None:
         )
 
 
-def load_shard(model: ModelFolder, kernels: Kernels, group: Group) -> Decoder:
+def load_shard(model: ModelFolder, kernels: Kernels, group: ShardGroup) -> Decoder:
     whole = model.config
     kv_heads, inner = (_share(count, group) for count in (whole.kv_heads, whole.mlp_width))
     heads = len(kv_heads) * whole.heads // whole.kv_heads
@@ -50,21 +44,18 @@ def load_shard(model: ModelFolder, kernels: Kernels, group: Group) -> Decoder:
         axis = -1 if is_last or is_bias else -2
         share, count = (inner, whole.mlp_width) if ".mlp." in name else (kv_heads, whole.kv_heads)
         unit = tensor.shape[axis] // count
-        return tensor.narrow(axis, share.start * unit, len(share) * unit).contiguous()
+        return tensor.narrow(axis, share.start * unit, len(share) * unit)
 
     def add_up(module: Any, inputs: Any, output: Any) -> None:
         kernels.in_place(output[0] if isinstance(output, tuple) else output, group.add_up)
 
-    decoder = empty_decoder(config, kernels)
-    decoder.load_state_dict(
-        {n: cut(n, tensor) for n, tensor in read_parameters(model)}, assign=True
-    )
+    decoder = load_for_packing(model, config, kernels, cut)
     for name, module in decoder.named_modules():
-        if name.endswith((".attention", ".mlp")):
+        if group.size > 1 and name.endswith((".attention", ".mlp")):
             module.register_forward_hook(add_up)
-    return decoder.requires_grad_(False)
+    return decoder
 
 
-def _share(count: int, group: Group) -> range:
+def _share(count: int, group: ShardGroup) -> range:
     """Rounded up, so that no rank has more than the first, by which the cache is sized."""
     return range(*(-(-count * rank // group.size) for rank in (group.rank, group.rank + 1)))

@@ -4,7 +4,6 @@ The engine is rank 0. It alone schedules and samples. For each step it writes th
 the others' standard input, and broadcasts the runner's inputs. They end when that pipe closes.
 """
 
-import datetime
 import json
 import os
 import subprocess
@@ -14,43 +13,16 @@ import weakref
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.runner import Runner
+from tokenmill.engine.shard_group import ShardGroup
 from tokenmill.engine.sharding import load_shard
 from tokenmill.errors import JobFailed
 from tokenmill.kernels.choice import kernels_for
 from tokenmill.machine import stop_preempting
-
-_PATIENCE = datetime.timedelta(minutes=5)  # a rank may be compiling kernels
-
-
-class ShardGroup:
-    """Apart from torch's default group, which the user's program may have a use for."""
-
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        self._backend: Any = None
-
-    def join(self, folder: str, gpu: bool) -> None:
-        store = dist.FileStore(f"{folder}/store", self.size)
-        backend: Any = dist.ProcessGroupNCCL if gpu else dist.ProcessGroupGloo
-        options = backend.Options() if gpu else backend._Options()
-        options._timeout = _PATIENCE
-        if gpu:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        else:
-            options._devices = [backend.create_device("127.0.0.1")]
-        self._backend = backend(store, self.rank, self.size, options)
-
-    def add_up(self, x: Tensor) -> None:
-        self._backend.allreduce([x]).wait()
-
-    def broadcast(self, x: Tensor) -> None:
-        self._backend.broadcast([x]).wait()
 
 
 def lead(
@@ -69,17 +41,25 @@ def lead(
         )
         for rank in range(1, group.size)
     ]
-    weakref.finalize(runner, _dismiss, followers, meeting)
+    dismiss = weakref.finalize(runner, _dismiss, followers, meeting)
     if not all(b"loaded\n" in follower.stdout for follower in followers):
         raise JobFailed("a tensor-parallel rank failed to load; its report is above")
-    group.join(meeting.name, runner.inputs.is_cuda)
-    inputs, decode = runner.inputs, runner.decode
+    group.join(meeting.name, runner.device.type == "cuda")
+    decode, own = runner.decode, weakref.proxy(runner)  # no cycle, so the ranks end with it
 
     def decode_together(rows: int) -> Tensor:
-        for follower in followers:
-            follower.stdin.write(b"%d\n" % rows)
-        group.broadcast(inputs)
-        return decode(rows)
+        if not dismiss.alive:
+            raise JobFailed(
+                "a step was cut short, so the ranks are out of step: load the model again"
+            )
+        try:
+            for follower in followers:
+                follower.stdin.write(b"%d\n" % rows)
+            group.broadcast(own.inputs_of(rows))
+            return decode(rows)
+        except BaseException:
+            dismiss()
+            raise
 
     runner.decode = decode_together
 
@@ -100,9 +80,10 @@ def _follow(rank: int, source: str, meeting: str, blocks: int, settings: dict[st
     kernels = kernels_for("cuda" if gpu else "cpu", options.threads or 1, options.quantize)
     runner = Runner(load_shard(ModelFolder.open(source), kernels, group), blocks, options)
     print("loaded", flush=True)
+    os.dup2(2, 1)  # nobody reads the pipe any more, and NCCL logs to it
     group.join(meeting, gpu)
     for line in sys.stdin:
-        group.broadcast(runner.inputs)
+        group.broadcast(runner.inputs_of(int(line)))
         runner.decode(int(line))
 
 

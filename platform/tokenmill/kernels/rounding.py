@@ -12,7 +12,7 @@ GROUP = 16  # the inputs that share a step
 LARGEST_INTEGER = {"int8": 127, "int4": 8 * 127}
 # Where a group's extreme value may land. Past 8 it is clipped, which buys the others finer steps.
 _EXTREME_LEVELS = (7.0, 7.5, 8.0, 8.5)
-_SLICE_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 26}
+_SLICE_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 24}
 
 
 class Rounded(NamedTuple):
@@ -39,10 +39,13 @@ def round_to_int8(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x / scales[..., None]).round_().to(torch.int8), scales
 
 
-def round_weights(matrix: Tensor, kind: Quantization) -> Rounded:
-    """The inputs are padded with zeros to whole groups."""
-    rows = max(_SLICE_ELEMENTS[matrix.device.type] // matrix.shape[1], 1)  # to stay in cache
-    parts = [_round_slice(part, kind) for part in matrix.split(rows)]
+def round_weights(
+    matrix: Tensor, kind: Quantization, device: torch.device | None = None
+) -> Rounded:
+    """A slice at a time, on `device`. The inputs are padded with zeros to whole groups."""
+    device = device or matrix.device
+    rows = max(_SLICE_ELEMENTS[device.type] // matrix.shape[1], 1)
+    parts = [_round_slice(part.to(device), kind) for part in matrix.split(rows)]
     return Rounded(*(torch.cat(column) for column in zip(*parts, strict=True)))
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from tokenmill.model.config import ModelConfig
 from tokenmill.model.families import family_of
 
+Stack = Callable[[list[Tensor]], Tensor]
+
 
 @dataclass(frozen=True)
 class _Placement:
@@ -38,10 +40,12 @@ def _place(config: ModelConfig, parameter: str) -> _Placement:
     return _Placement(name, joined.index(module), len(joined), transposed)
 
 
-def import_parameter(config: ModelConfig, parameter: str, read: Callable[[str], Tensor]) -> Tensor:
+def import_parameter(
+    config: ModelConfig, parameter: str, read: Callable[[str], Tensor], stack: Stack = torch.stack
+) -> Tensor:
     place = _place(config, parameter)
     if experts := place.expert_names(config):
-        return torch.stack([read(name) for name in experts])
+        return stack([read(name) for name in experts])
     tensor = read(place.name)
     return (tensor.t() if place.transposed else tensor).chunk(place.parts)[place.part]
 

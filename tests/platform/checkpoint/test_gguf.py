@@ -7,6 +7,7 @@ import urllib.request
 
 import pytest
 import torch
+import transformers
 
 from benchmarks.servers import Server
 from tests.helpers import (
@@ -45,17 +46,21 @@ def export(model, folder, weight_type=None):
 
 @pytest.mark.parametrize(("model_type", "settings"), FAMILIES)
 def test_transformers_reads_back_the_same_model(tmp_path, tokenizer, model_type, settings):
-    stock = stock_model(model_type, head_dim=12, **settings)
+    stock = stock_model(model_type, head_dim=12, vocab_size=340, **settings)
     file = export(save_stock(stock, tokenizer, tmp_path / "source"), tmp_path)
     # In the other families, transformers overlooks some of the file's sizes.
     given = {} if model_type == "llama" else {"config": stock.config}
     read = type(stock).from_pretrained(tmp_path, gguf_file=file.name, **given)
     ids = torch.tensor([tokenizer.encode_prompt(TEXT)[:100]])
     torch.testing.assert_close(read.eval()(ids).logits, stock(ids).logits, atol=1e-4, rtol=0)
+    if model_type == "qwen3":  # whose split transformers assumes, and which is ours
+        splitter = transformers.AutoTokenizer.from_pretrained(tmp_path, gguf_file=file.name)
+        assert splitter(TEXT).input_ids == tokenizer.encode_prompt(TEXT)
 
 
 def check_llama_server(model, stock, file, tolerance):
-    port, tokens = free_port(), ModelFolder.open(model).tokenizer.encode_prompt(TEXT)
+    port, folder = free_port(), ModelFolder.open(model)
+    tokens = folder.tokenizer.encode_prompt(TEXT)
 
     def post(route, body):
         headers = {"Content-Type": "application/json"}
@@ -75,7 +80,7 @@ def check_llama_server(model, stock, file, tolerance):
         finally:
             process.terminate()
     assert len(continuation) > 5
-    assert worst_greedy_gap(stock, tokens[:60], continuation) < tolerance
+    assert worst_greedy_gap(stock, tokens[:60], continuation, folder.vocabulary) < tolerance
 
 
 @needs_llama_cpp

@@ -6,13 +6,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import save_stock, stock_model, worst_greedy_gap
+from tests.helpers import load_decoder, save_stock, stock_model, worst_greedy_gap
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.checkpoint.load import load_decoder
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.loading import load_engine
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.request import SamplingParams
+from tokenmill.engine.shard_group import ShardGroup
+from tokenmill.engine.sharding import load_shard
 from tokenmill.errors import UserError
 from tokenmill.kernels.cpu.backend import CpuKernels
 from tokenmill.kernels.reference import ReferenceKernels
@@ -156,3 +157,21 @@ def test_the_cache_is_sized_from_free_memory_and_its_type(model, monkeypatch):
     assert blocks(4e6, kv_dtype="float16") == pytest.approx(2 * blocks(4e6), abs=1)
     with pytest.raises(UserError, match="too little memory"):
         blocks(1e5)
+    with pytest.raises(UserError, match="kv_tokens: only"):
+        blocks(4e6, kv_tokens=10_000)
+
+
+def test_only_one_layer_of_experts_is_unpacked_at_a_time(tmp_path, tokenizer):
+    stock = stock_model("qwen3_moe")
+    folder = ModelFolder.open(save_stock(stock, tokenizer, tmp_path))
+    decoder, held = load_shard(folder, CpuKernels(1), ShardGroup(0, 1)), []
+
+    def note(*_):
+        held.append([block.mlp.up.untyped_storage().nbytes() > 4 for block in decoder.blocks])
+
+    for block in decoder.blocks:
+        block.mlp.register_forward_pre_hook(note)
+    engine = Engine(decoder, 4, STARVED, 384)
+    note()
+    assert held == [[True, False], [False, True], [False, False]]
+    assert worst_greedy_gap(stock, [5], engine.generate([[5]], GREEDY)[0]) < 1e-4

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from tests.helpers import save_stock, sentences, stock_model
-from tokenmill.checkpoint.load import load_decoder
+from tests.helpers import load_decoder, save_stock, sentences, stock_model
 from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.loading import load_engine

@@ -10,7 +10,7 @@ from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.loading import load_engine
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.request import SamplingParams
-from tokenmill.errors import UserError
+from tokenmill.errors import JobFailed, UserError
 
 GREEDY = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
 TWO = EngineOptions(tensor_parallel=2, device="cpu", kv_tokens=96, step_tokens=24)
@@ -46,6 +46,8 @@ def test_biases_count_once_and_a_lost_rank_is_an_error(tmp_path, tokenizer):
     check_greedy(engine, stock)
     follower.kill()
     with pytest.raises((RuntimeError, BrokenPipeError)):
+        engine.generate(PROMPTS, GREEDY)
+    with pytest.raises(JobFailed, match="load the model again"):
         engine.generate(PROMPTS, GREEDY)
 
 

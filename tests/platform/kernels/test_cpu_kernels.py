@@ -140,11 +140,11 @@ def test_a_recording_replays_on_new_inputs_and_reuses_buffers():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 @pytest.mark.parametrize(
-    ("name", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("ivybridge", "+avx,+f16c")]
+    ("name", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("nehalem", "+sse4.2")]
 )
 def test_narrower_processors(name, features):
     """AVX2, and the portable form that a processor without it gets."""
-    selection = "(projections and dtype1) or rounded_layers or (paged_attention and dtype1)"
+    selection = "(projections and dtype2) or rounded_layers or (paged_attention and dtype1)"
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", __file__, "-k", selection],
         env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},

@@ -18,10 +18,11 @@ from tests.kernel_checks import (
     check_sampling,
 )
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.checkpoint.load import load_decoder
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.request import SamplingParams
+from tokenmill.engine.shard_group import ShardGroup
+from tokenmill.engine.sharding import load_shard
 
 CudaKernels = pytest.importorskip("tokenmill.kernels.cuda.backend").CudaKernels
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -79,7 +80,9 @@ def test_padded_and_overlapped_steps_give_stock_greedy_tokens(
 ):
     monkeypatch.setattr("tokenmill.kernels.cuda.attention._MOST_SPLITS", 1)  # a quicker test
     stock = stock_model(model_type, num_hidden_layers=1, num_attention_heads=2)
-    decoder = load_decoder(ModelFolder.open(save_stock(stock, tokenizer, tmp_path)), KERNELS)
+    decoder = load_shard(
+        ModelFolder.open(save_stock(stock, tokenizer, tmp_path)), KERNELS, ShardGroup(0, 1)
+    )
     engine = Engine(decoder, 3, EngineOptions(), vocabulary=384)
     engine.overlaps, prompts = True, [[5, 6, 7], [8], [9, 10]]
     continuations = engine.generate(prompts, SamplingParams(max_tokens=3, temperature=0))

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.helpers import load_stock, save_stock, stock_model
+from tests.helpers import load_decoder, load_stock, save_stock, stock_model
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.checkpoint.load import StoredTensors, load_decoder, read_parameters
+from tokenmill.checkpoint.load import StoredTensors, read_parameters
 from tokenmill.errors import UserError
 from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.model.families import read_config, write_config

@@ -1,6 +1,7 @@
 """A vector of LANES floats for numba. LLVM lowers it to whatever registers the CPU has."""
 
 import operator
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,9 @@ from numba.extending import intrinsic, models, overload, register_model
 _features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 CPU_FEATURES = frozenset(name[1:] for name in _features.split(",") if name.startswith("+"))
 LANES = 32 if "avx512bw" in CPU_FEATURES else 16  # two registers on x86
+# Without the instructions, LLVM would call helpers that numba cannot link.
+_CONVERTS_HALVES = platform.machine() != "x86_64" or "f16c" in CPU_FEATURES
+_EXPONENT_GAP = 2.0 ** (127 - 15)  # between the biases of fp32 and fp16
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -68,23 +72,37 @@ def widen(builder: Any, stored: Any, dtype: Any) -> Any:
     if dtype == BFLOAT16:
         bits = builder.shl(builder.zext(stored, lanes_of(I32)), repeated(16))
         return builder.bitcast(bits, FLOATS)
+    if dtype == FLOAT16 and not _CONVERTS_HALVES:
+        shifted = builder.shl(builder.sext(stored, lanes_of(I32)), repeated(13))
+        bits = builder.and_(shifted, repeated(0x8FFFE000 - 2**32))
+        return builder.fmul(builder.bitcast(bits, FLOATS), repeated(_EXPONENT_GAP, ir.FloatType()))
     if dtype == FLOAT16:
         return builder.fpext(builder.bitcast(stored, lanes_of(ir.HalfType())), FLOATS)
     return builder.sitofp(stored, FLOATS) if dtype == types.int8 else stored
 
 
+def _drop_bits(builder: Any, vector: Any, count: int) -> Any:
+    """Of each float's bits, rounding to the nearest even."""
+    bits = builder.bitcast(vector, lanes_of(I32))
+    odd = builder.and_(builder.lshr(bits, repeated(count)), repeated(1))
+    rounded = builder.add(builder.add(bits, repeated(2 ** (count - 1) - 1)), odd)
+    return builder.lshr(rounded, repeated(count))
+
+
 def _narrow(builder: Any, vector: Any, dtype: Any) -> Any:
     """fp32 rounded to the nearest `dtype`."""
     if dtype == BFLOAT16:
-        bits = builder.bitcast(vector, lanes_of(I32))
-        odd = builder.and_(builder.lshr(bits, repeated(16)), repeated(1))
-        rounded = builder.add(builder.add(bits, repeated(0x7FFF)), odd)
-        return builder.trunc(builder.lshr(rounded, repeated(16)), lanes_of(I16))
+        return builder.trunc(_drop_bits(builder, vector, 16), lanes_of(I16))
     if dtype == FLOAT16:
         for beyond, limit in ((">", 65504.0), ("<", -65504.0)):  # rather than infinity
             limits = repeated(limit, ir.FloatType())
             vector = builder.select(builder.fcmp_ordered(beyond, vector, limits), limits, vector)
-        return builder.bitcast(builder.fptrunc(vector, lanes_of(ir.HalfType())), lanes_of(I16))
+        if _CONVERTS_HALVES:
+            return builder.bitcast(builder.fptrunc(vector, lanes_of(ir.HalfType())), lanes_of(I16))
+        rebased = builder.fmul(vector, repeated(1 / _EXPONENT_GAP, ir.FloatType()))
+        bits = _drop_bits(builder, rebased, 13)
+        sign = builder.and_(builder.lshr(bits, repeated(3)), repeated(0x8000))
+        return builder.trunc(builder.or_(bits, sign), lanes_of(I16))
     if isinstance(dtype, types.Integer):
         rounded = call_llvm(builder, f"llvm.rint.v{LANES}f32", FLOATS, vector)
         stored = lanes_of(ir.IntType(dtype.bitwidth))

@@ -23,12 +23,13 @@ class Matrices(NamedTuple):
 def pack(
     matrices: Sequence[Tensor], quantize: Quantization | None, device: torch.device
 ) -> Matrices:
-    fused = torch.cat([matrix.to(device) for matrix in matrices], -2)
+    fused = torch.cat(list(matrices), -2)
     fused = fused.view(-1, *fused.shape[-2:])
     if quantize is None:
-        return Matrices(fused, None, None)
+        return Matrices(fused.to(device), None, None)
     levels, steps, scales = (
-        part.unflatten(0, fused.shape[:2]) for part in round_weights(fused.flatten(0, 1), quantize)
+        part.unflatten(0, fused.shape[:2])
+        for part in round_weights(fused.flatten(0, 1), quantize, device)
     )
     if quantize == "int8":
         return Matrices(levels, None, scales)
