@@ -58,7 +58,7 @@ class Bench:
 
     def peer(self, users, tokens, *options):
         # Without --cache-ram 0 it would also copy each finished request's cache aside.
-        sizes = ["-np", users, "-c", tokens, "--cache-ram", 0]
+        sizes = ["-np", users, "-c", tokens, "--cache-ram", 0, "--kv-unified"]
         options = [*options, *self.arguments.peer_option]
         words = [word for option in options for word in option.split("=")]
         return llama_server(self.arguments.programs, self.file, *sizes, *words)
@@ -123,23 +123,26 @@ class Bench:
         rates, looped = defaultdict(list), 0
         with contextlib.ExitStack() as stack:
             servers = {
-                "peer": stack.enter_context(self.peer(1, 1024)),
                 "ours": stack.enter_context(self.ours("lookup")),
+                "peer": stack.enter_context(self.peer(1, 1024)),
                 "peer with lookup": stack.enter_context(self.peer(1, 1024, *PEER_LOOKUP)),
             }
             for server in servers.values():
                 self.warm_up(server)
-            for passage in passages(self.text, 3 * self.arguments.rounds, (80, 140), self.chance):
+            for passage in passages(self.text, 40, (80, 140), self.chance):
                 body = request_body(REWRITE.format(passage), True, max_tokens=200, temperature=0)
                 answers = {}
                 for side, server in servers.items():
                     with server.awake() as url:
                         (answers[side],) = send_all(url, [body], 1)
-                if any(loops(answer.text) for answer in answers.values()):
-                    looped += 1
-                    continue
-                for side, answer in answers.items():
-                    rates[side].append(summarize([answer])["output_tokens_per_s"])
+                    if loops(answers[side].text):
+                        looped += 1
+                        break
+                else:
+                    for side, answer in answers.items():
+                        rates[side].append(summarize([answer])["output_tokens_per_s"])
+                    if len(rates["ours"]) == self.arguments.rounds + 2:
+                        break
         self.report("rewriting", rates, looped=looped)
 
     def report(self, name, rates, **extra):

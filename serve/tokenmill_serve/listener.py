@@ -35,6 +35,7 @@ def listening(app: Any, listener: socket.socket) -> Iterator[None]:
         try:
             ended.wait(_DRAIN_SECONDS)
         finally:
-            logging.getLogger("uvicorn.error").disabled = True  # it would trace each request cut
-            server.force_exit = True
-            ended.wait(_CUT_SECONDS)
+            if not ended.is_set():
+                logging.disable()  # uvicorn and Ray would trace each request that is cut
+                server.force_exit = True
+                ended.wait(_CUT_SECONDS)
