@@ -37,7 +37,7 @@ def ours(model, tokens, options):
     kernels = CpuKernels(available_cores(), options.quantize)
     engine = Engine(load_shard(model, kernels, ShardGroup(0, 1)), 64, options, model.vocabulary)
     windows = [
-        [output.logprob for output in engine.run([engine.scoring(tokens[start : start + WINDOW])])]
+        [score.logprob for score in engine.score(tokens[start : start + WINDOW])]
         for start in range(0, WINDOW * WINDOWS, WINDOW)
     ]
 

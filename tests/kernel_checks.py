@@ -85,5 +85,11 @@ def check_sampling(kernels, rows, vocabulary, padding):
         min_p=choose(0, 0, 0.1),
         key=torch.randint(2**63 - 1, (rows,)),
     )
-    ours = kernels.sample(*moved(kernels, logits), vocabulary, Draws(*moved(kernels, *draws)))
+    masked = torch.arange(0, rows, 2)
+    allowed = torch.randint(-(2**31), 2**31, (len(masked), vocabulary // 32 + 1)).int() | 1
+    own, *masks = moved(kernels, logits.clone(), masked, allowed)
+    kernels.forbid(own, *masks)
+    REFERENCE.forbid(logits, masked, allowed)
+    assert torch.equal(own.cpu(), logits)
+    ours = kernels.sample(own, vocabulary, Draws(*moved(kernels, *draws)))
     assert ours.tolist() == REFERENCE.sample(logits, vocabulary, draws).tolist()

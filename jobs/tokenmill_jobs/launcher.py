@@ -107,6 +107,8 @@ class Launcher:
             make_ray_private()
         import ray
 
+        # Ray stores and logs the driver's command line, which may hold an API key.
+        ray._private.utils.get_entrypoint_name = lambda: "tokenmill"
         # ray.init puts in its own SIGTERM handler; leaving this block restores ours.
         with on_stop_signals(interrupt):
             ray.init(

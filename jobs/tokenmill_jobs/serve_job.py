@@ -6,7 +6,7 @@ import logging
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tokenmill.checkpoint.folder import ModelFolder
@@ -26,7 +26,9 @@ _APPLICATION = "tokenmill"
 class Endpoint:
     host: str = "127.0.0.1"
     port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    allow_open: bool = False
+    max_requests: int | None = None
 
     def check(self) -> None:
         """Before Ray starts, or a long run, so that a mistake costs no time."""
@@ -36,8 +38,11 @@ class Endpoint:
         try:
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
             family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-            if not self.api_key and not ipaddress.ip_address(address[0]).is_loopback:
-                raise UserError(f"other machines can reach {self.host}: add --api-key")
+            is_private = ipaddress.ip_address(address[0]).is_loopback
+            if not (is_private or any(self.api_keys) or self.allow_open):
+                raise UserError(
+                    f"other machines can reach {self.host}: add --api-key, or --allow-open"
+                )
             return socket.create_server(
                 address[:2], family=family, dualstack_ipv6=address[0] == "::"
             )
@@ -71,7 +76,8 @@ def running_service(
         folder.source,
         Location.of(model).name if Location.of(model).is_folder() else model,
         *replicas,
-        key_digest(endpoint.api_key) if endpoint.api_key else None,
+        tuple(key_digest(key) for key in endpoint.api_keys if key),
+        endpoint.max_requests or 8 * engine.max_sequences * replicas[1],
         engine,
     )
     with _deployed(settings, resources, endpoint, launcher.embedded):

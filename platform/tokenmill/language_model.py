@@ -1,5 +1,6 @@
 """The Python API: text in, text or log-probabilities out."""
 
+import contextlib
 import functools
 import operator
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.loading import load_engine
 from tokenmill.engine.options import EngineOptions
-from tokenmill.engine.request import FinishReason, Output, Request, SamplingParams
+from tokenmill.engine.request import FinishReason, Request, SamplingParams
 from tokenmill.errors import UserError, checked
 from tokenmill.text.chat import ChatRenderer, Message
 from tokenmill.text.stream import TextStream
@@ -71,13 +72,10 @@ class LanguageModel:
 
     def score(self, prompt: Prompt) -> list[TokenScore]:
         """The natural logarithm of each token's probability. The first token has none."""
-        tokens = self._encode(prompt, prompt_reply=False)
-        outputs = self._run([self._engine.scoring(tokens)]) if len(tokens) > 1 else []
-        return [
-            TokenScore(token, self._tokenizer.decode([token], keep_special=True), logprob)
-            for _, token, _, logprob in outputs
-            if logprob is not None
-        ]
+        with self._alone():
+            scores = self._engine.score(self._encode(prompt, prompt_reply=False))
+        decode = functools.partial(self._tokenizer.decode, keep_special=True)
+        return [TokenScore(token, decode([token]), logprob) for token, logprob, _ in scores]
 
     @functools.cached_property
     def _renderer(self) -> ChatRenderer:
@@ -105,6 +103,8 @@ class LanguageModel:
         tokens = self._encode(prompt, prompt_reply=True)
         fitting = max(min(_DEFAULT_TOKENS, self._engine.max_length - len(tokens)), 1)
         params = checked(SamplingParams, **{"max_tokens": fitting} | sampling)
+        if params.max_tokens == 0:
+            raise UserError("max_tokens: ask for at least one")
         return self._engine.requests(tokens, params)
 
     def _pieces(
@@ -112,20 +112,22 @@ class LanguageModel:
     ) -> Iterator[tuple[Request, Completion]]:
         stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         streams = {r: TextStream(self._tokenizer, r.tokens, stops) for r in requests}
-        for request, token, reason, _ in self._run(requests):
-            if not (stream := streams[request]).finish_reason:
-                text = stream.add([token], reason)
-                if stream.finish_reason:
-                    self._engine.scheduler.remove(request)
-                yield request, Completion(text, [token], stream.finish_reason)
+        with self._alone(), contextlib.closing(self._engine.run(requests)) as outputs:
+            for request, _, token, reason, _ in outputs:
+                if not (stream := streams[request]).finish_reason:
+                    text = stream.add([token], reason)
+                    if stream.finish_reason:
+                        self._engine.scheduler.remove(request)
+                    yield request, Completion(text, [token], stream.finish_reason)
 
-    def _run(self, requests: list[Request]) -> Iterator[Output]:
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
         if not self._in_use.acquire(blocking=False):
             raise UserError(
                 "the model is busy with another call: finish or close an open stream first, and "
                 "give `generate` a list of prompts instead of using threads"
             )
         try:
-            yield from self._engine.run(requests)
+            yield
         finally:
             self._in_use.release()

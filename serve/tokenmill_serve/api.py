@@ -2,163 +2,167 @@
 
 import asyncio
 import contextlib
-import functools
-import hmac
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic import ValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.errors import UserError, describe_invalid
-from tokenmill.text.chat import ChatRenderer
+from tokenmill_serve.answers import Reply
 from tokenmill_serve.backend import Backend, Order, Progress
-from tokenmill_serve.protocol import MAX_BODY_BYTES, ChatBody, CompletionBody, GenerationBody
-from tokenmill_serve.replies import Reply, error_response
-from tokenmill_serve.settings import key_digest
+from tokenmill_serve.connections import (
+    EventStream,
+    RequestIds,
+    key_check,
+    unless_hung_up,
+    with_body,
+)
+from tokenmill_serve.errors import error_response
+from tokenmill_serve.orders import OrderWriter
+from tokenmill_serve.protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from tokenmill_serve.replies import ChatReply, CompletionReply
+from tokenmill_serve.responses_protocol import ResponsesBody
+from tokenmill_serve.responses_reply import ResponsesReply
+from tokenmill_serve.settings import ServiceSettings
 
-Body = TypeVar("Body", bound=GenerationBody)
-
-_ENCODE_INLINE_BYTES = 16_384
+_PAGE = {
+    "/": ("index.html", "html"),
+    "/page.js": ("page.js", "javascript"),
+    "/page.css": ("page.css", "css"),
+}
+_PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 
 class Routes:
-    def __init__(self, model: ModelFolder, name: str, backend: Backend) -> None:
-        self._model, self._name, self._backend = model, name, backend
-        self._created = int(time.time())
-        # No text longer than this fits the context, so it can be refused without tokenizing.
-        longest_token = max(map(len, model.tokenizer.backend.get_vocab()))
-        self._max_characters = model.config.context * longest_token
-
-    @functools.cached_property
-    def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self._model.tokenizer)
+    def __init__(self, model: ModelFolder, settings: ServiceSettings, backend: Backend) -> None:
+        self._writer, self._tokenizer = OrderWriter(model), model.tokenizer
+        self._name, self._backend, self._created = settings.name, backend, int(time.time())
+        self._open_choices, self._most_choices = 0, settings.max_requests
 
     async def health(self) -> Response:
-        if await self._backend.is_ready():
-            return JSONResponse({"status": "ok"})
-        return error_response(503, "no engine is ready")
+        if not await self._backend.is_ready():
+            raise HTTPException(503, "no engine is ready")
+        return JSONResponse({"status": "ok"})
 
     async def models(self) -> Response:
-        entry = {
+        return JSONResponse({"object": "list", "data": [self._described()]})
+
+    async def model(self, name: str) -> Response:
+        if name != self._name:
+            raise HTTPException(404, f"this server has only the model {self._name}")
+        return JSONResponse(self._described())
+
+    async def completions(self, request: Request) -> Response:
+        def prepare(body: CompletionBody) -> Reply:
+            return CompletionReply(self._writer.completion(body), self._name, body, self._tokenizer)
+
+        reply = await with_body(request, CompletionBody, prepare)
+        return await unless_hung_up(request, self._answer(reply))
+
+    async def chat(self, request: Request) -> Response:
+        def prepare(body: ChatBody) -> Reply:
+            return ChatReply(self._writer.chat(body), self._name, body, self._tokenizer)
+
+        reply = await with_body(request, ChatBody, prepare)
+        return await unless_hung_up(request, self._answer(reply))
+
+    async def responses(self, request: Request) -> Response:
+        def prepare(body: ResponsesBody) -> Reply:
+            return ResponsesReply(self._writer.chat(body.as_chat()), self._name, body)
+
+        reply = await with_body(request, ResponsesBody, prepare)
+        return await unless_hung_up(request, self._answer(reply))
+
+    async def tokenize(self, request: Request) -> Response:
+        def encode(body: TokenizeBody) -> Response:
+            writer, context = self._writer, self._writer.model.config.context
+            if body.messages:
+                tokens = writer.encode_chat(body.messages, body.tools, body.add_generation_prompt)
+            else:
+                tokens = writer.encode(body.prompt) if body.prompt else []
+            return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": context})
+
+        return await with_body(request, TokenizeBody, encode)
+
+    async def detokenize(self, request: Request) -> Response:
+        def decode(body: DetokenizeBody) -> Response:
+            self._writer.check_ids(body.tokens)
+            return JSONResponse({"prompt": self._tokenizer.decode(body.tokens, keep_special=True)})
+
+        return await with_body(request, DetokenizeBody, decode)
+
+    def _described(self) -> dict[str, Any]:
+        return {
             "id": self._name,
             "object": "model",
             "created": self._created,
             "owned_by": "tokenmill",
+            "max_model_len": self._writer.model.config.context,
         }
-        return JSONResponse({"object": "list", "data": [entry]})
 
-    async def completions(self, request: Request) -> Response:
-        body = await _read_body(request, CompletionBody)
-        if isinstance(prompt := body.prompt, str):
-            text, encode = prompt, self._model.tokenizer.encode_prompt
-            prompt = await self._tokenize(len(text), lambda: encode(text))
-        return await _unless_hung_up(request, self._answer(body, prompt))
-
-    async def chat(self, request: Request) -> Response:
-        body = await _read_body(request, ChatBody)
-        messages = body.conversation()
-        characters = sum(len(message.content) for message in messages)
-        prompt = await self._tokenize(characters, lambda: self._renderer.encode(messages, True).ids)
-        return await _unless_hung_up(request, self._answer(body, prompt))
-
-    async def _tokenize(self, characters: int, encode: Callable[[], list[int]]) -> list[int]:
-        if characters > self._max_characters:
-            limit = self._model.config.context
-            raise UserError(f"the prompt is far over the limit of {limit} tokens: shorten it")
-        return encode() if characters < _ENCODE_INLINE_BYTES else await asyncio.to_thread(encode)
-
-    async def _answer(self, body: GenerationBody, prompt: list[int]) -> Response:
-        reply = Reply(isinstance(body, ChatBody), self._name, len(prompt))
-        progress = self._backend.generate(Order(prompt, body.sampling(), body.stop, body.stream))
-        first = await anext(progress)  # before the status goes out, so a refusal can be a 400
-        if body.stream:
-            events = reply.events(first, progress, body.stream_options.include_usage)
-            return _EventStream(events, progress)
+    async def _answer(self, reply: Reply) -> Response:
+        progress = self._generate(reply.order)
+        first = await anext(progress)  # before the status goes out, so a refusal can be a 4xx
+        if reply.order.stream:
+            return EventStream(reply.stream(first, progress), progress)
         await progress.aclose()
-        return reply.whole(first)
+        if reply.order.alternatives is None:
+            return JSONResponse(reply.whole(first))
+        return await asyncio.to_thread(lambda: JSONResponse(reply.whole(first)))  # it may be large
+
+    async def _generate(self, order: Order) -> AsyncGenerator[Progress, None]:
+        if self._open_choices and self._open_choices + order.choices > self._most_choices:
+            raise HTTPException(429, "the server is full: try again shortly", {"Retry-After": "1"})
+        self._open_choices += order.choices
+        try:
+            async with contextlib.aclosing(self._backend.generate(order)) as source:
+                async for progress in source:
+                    yield progress
+        finally:
+            self._open_choices -= order.choices
 
 
-class _EventStream(StreamingResponse):
-    """Ends the generation as soon as the response ends, not when it is next collected."""
-
-    def __init__(self, events: Any, source: AsyncGenerator[Progress, None]) -> None:
-        super().__init__(
-            events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
+def create_app(model: ModelFolder, settings: ServiceSettings, backend: Backend) -> FastAPI:
+    routes = Routes(model, settings, backend)
+    posts: dict[str, tuple[Any, type[BaseModel]]] = {
+        "/v1/completions": (routes.completions, CompletionBody),
+        "/v1/chat/completions": (routes.chat, ChatBody),
+        "/v1/responses": (routes.responses, ResponsesBody),
+        "/tokenize": (routes.tokenize, TokenizeBody),
+        "/detokenize": (routes.detokenize, DetokenizeBody),
+    }
+    keyed = APIRouter(dependencies=[Depends(key_check(settings.key_digests))])
+    keyed.get("/v1/models")(routes.models)
+    keyed.get("/v1/models/{name:path}")(routes.model)
+    # Bodies are read by hand, for their limit and because curl calls them forms.
+    kinds = [(kind, "validation") for _, kind in posts.values()]
+    references, definitions = models_json_schema(kinds, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+    for path, (route, kind) in posts.items():
+        content = {"application/json": {"schema": references[kind, "validation"]}}
+        keyed.post(path, openapi_extra={"requestBody": {"required": True, "content": content}})(
+            route
         )
-        self._source = source
 
-    async def __call__(self, *connection: Any) -> None:
-        async with contextlib.aclosing(self._source):
-            await super().__call__(*connection)
-
-
-async def _read_body(request: Request, kind: type[Body]) -> Body:
-    raw = bytearray()
-    async for part in request.stream():
-        raw += part
-        if len(raw) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
-    try:
-        return kind.model_validate_json(raw)
-    except ValidationError as error:
-        raise UserError(describe_invalid(error.errors()[:5])) from None
-
-
-async def _unless_hung_up(request: Request, answer: Awaitable[Response]) -> Response:
-    """Once the body is read, the only message left for a client to send is that it has gone."""
-    answering, hang_up = asyncio.ensure_future(answer), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        return answering.result() if answering.done() else Response(status_code=499)
-    finally:
-        answering.cancel()
-        hang_up.cancel()
-
-
-def create_app(model: ModelFolder, name: str, backend: Backend, digest: bytes | None) -> FastAPI:
-    async def authorize(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if digest and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(key_digest(key), digest)
-        ):
-            raise HTTPException(401, "send the server's API key as `Authorization: Bearer KEY`")
-
-    routes, v1 = Routes(model, name, backend), APIRouter(dependencies=[Depends(authorize)])
-    v1.get("/models")(routes.models)
-    v1.post("/completions")(routes.completions)
-    v1.post("/chat/completions")(routes.chat)
     app = FastAPI(
-        openapi_url=None,
-        exception_handlers={
-            UserError: _on_user_error,
-            ClientDisconnect: _on_hang_up,
-            HTTPException: _on_http_error,
-            Exception: _on_failure,
-        },
+        title="tokenmill",
+        version=version("tokenmill"),
+        docs_url=None,  # both load assets from elsewhere
+        redoc_url=None,
+        exception_handlers={HTTPException: error_response},
     )
+    app.add_middleware(RequestIds)
     app.get("/health")(routes.health)
-    app.include_router(v1, prefix="/v1")
+    app.include_router(keyed)
+    app.openapi()["components"]["schemas"] |= definitions["$defs"]
+    for path, (name, language) in _PAGE.items():
+        text = Path(__file__).with_name("page").joinpath(name).read_bytes()
+        headers = {"Content-Security-Policy": _PAGE_POLICY}
+        app.add_route(path, Response(text, 200, headers, f"text/{language}"), ["GET"])  # type: ignore[arg-type]
     return app
-
-
-async def _on_user_error(request: Request, error: UserError) -> Response:
-    return error_response(400, str(error))
-
-
-async def _on_hang_up(request: Request, error: ClientDisconnect) -> Response:
-    return Response(status_code=499)
-
-
-async def _on_http_error(request: Request, error: HTTPException) -> Response:
-    code = "invalid_api_key" if error.status_code == 401 else None
-    return error_response(error.status_code, error.detail, code)
-
-
-async def _on_failure(request: Request, error: Exception) -> Response:
-    return error_response(500, "the server failed while answering")

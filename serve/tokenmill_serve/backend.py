@@ -1,30 +1,40 @@
 """What the API front asks of the engines, whether they are in this process or on other nodes."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import NamedTuple, Protocol
 
-from tokenmill.engine.request import FinishReason, SamplingParams
+from tokenmill.engine.request import FinishReason, SamplingParams, Score
 
 
 class Order(NamedTuple):
-    prompt: list[int]
+    prompts: list[list[int]]
     params: SamplingParams
-    stop: list[str]
     stream: bool
+    stop: Sequence[str] = ()
+    alternatives: int | None = None  # None: no scores
+    score_prompt: bool = False
+    grammar: str | None = None
+    has_tools: bool = False  # then the text keeps the tokens that open and close a call
+
+    @property
+    def choices(self) -> int:
+        """They are numbered prompt by prompt."""
+        return len(self.prompts) * self.params.n
 
 
 class Piece(NamedTuple):
-    """More of one choice's text."""
+    """More of one choice."""
 
     choice: int
     text: str
+    scores: list[Score]
     finish_reason: FinishReason | None
 
 
 class Progress(NamedTuple):
-    pieces: list[Piece]
+    pieces: list[Piece]  # at most one for each choice
     tokens: int  # generated so far, over all choices
-    cached_tokens: int  # of the prompt
+    cached_tokens: int  # of the prompts
     done: bool
 
 

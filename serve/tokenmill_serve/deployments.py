@@ -15,7 +15,6 @@ from tokenmill.errors import UserError
 from tokenmill_serve.backend import Order, Progress
 from tokenmill_serve.settings import ServiceSettings
 
-_FRONT_REQUESTS = 4096
 _READY_SECONDS = 5
 _SMALL_PROMPT = 200_000
 _SHARED = {
@@ -42,7 +41,7 @@ class EngineReplica:
 
         _keep_listeners_private()
         model = ModelFolder.open(settings.model)
-        self._thread = EngineThread(load_engine(model, settings.engine), model.tokenizer)
+        self._thread = EngineThread(load_engine(model, settings.engine), model)
 
     async def generate(self, order: Order) -> AsyncGenerator[Progress, None]:
         async with contextlib.aclosing(self._thread.generate(order)) as source:
@@ -67,7 +66,11 @@ class _Replicas:
 
     async def generate(self, order: Order) -> AsyncGenerator[Progress, None]:
         # gRPC carries a chunk for half the work that Ray's objects take, but only up to 4 MB.
-        small = order.stream and len(order.prompt) < _SMALL_PROMPT
+        small = (
+            order.stream
+            and order.alternatives is None
+            and sum(map(len, order.prompts)) < _SMALL_PROMPT
+        )
         method = self._handle.options(method_name="generate", stream=True, _by_reference=not small)
         response, finished = method.remote(order), False
         try:
@@ -102,7 +105,7 @@ def front_app(settings: ServiceSettings, engines: Any) -> Any:
     from tokenmill_serve.api import create_app
 
     model = ModelFolder.open(settings.model, weights=False)
-    return create_app(model, settings.name, _Replicas(engines), settings.key_digest)
+    return create_app(model, settings, _Replicas(engines))
 
 
 def engine_replicas(settings: ServiceSettings, resources: dict[str, float]) -> Any:
@@ -128,5 +131,8 @@ def engine_replicas(settings: ServiceSettings, resources: dict[str, float]) -> A
 def with_front(settings: ServiceSettings, engines: Any) -> Any:
     """The whole service, for Serve's proxies to route to."""
     return serve.deployment(
-        ApiFront, max_ongoing_requests=_FRONT_REQUESTS, ray_actor_options={"num_cpus": 0}, **_SHARED
+        ApiFront,
+        max_ongoing_requests=4 * settings.max_requests,
+        ray_actor_options={"num_cpus": 0},
+        **_SHARED,
     ).bind(settings, engines)

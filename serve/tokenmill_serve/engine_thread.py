@@ -7,11 +7,12 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 
+from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.engine import Engine
+from tokenmill.engine.grammar import Grammars
 from tokenmill.engine.request import Output, Request
-from tokenmill.text.stream import TextStream
-from tokenmill.text.tokenizer import Tokenizer
-from tokenmill_serve.backend import Order, Piece, Progress
+from tokenmill_serve.backend import Order, Progress
+from tokenmill_serve.choices import Choices
 
 # A chunk costs three processes as much as a token costs the engine, so chunks are coalesced: the
 # more streams, the longer. All go out together, while those processes' code is in cache.
@@ -27,8 +28,8 @@ class _Listener:
 
 
 class EngineThread:
-    def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
-        self._engine, self._tokenizer = engine, tokenizer
+    def __init__(self, engine: Engine, model: ModelFolder) -> None:
+        self._engine, self._tokenizer, self._grammars = engine, model.tokenizer, Grammars(model)
         # Without a listener, the requests are to be ended.
         self._inbox: queue.SimpleQueue[tuple[Sequence[Request], _Listener | None]]
         self._inbox = queue.SimpleQueue()
@@ -41,41 +42,30 @@ class EngineThread:
         return self.failure is None
 
     async def generate(self, order: Order) -> AsyncGenerator[Progress, None]:
-        requests = self._engine.requests(order.prompt, order.params)
-        texts = {r: TextStream(self._tokenizer, order.prompt, order.stop) for r in requests}
+        matcher = None
+        if order.grammar:
+            matcher = await asyncio.to_thread(self._grammars.compile, order.grammar)
+        settings = order.params, order.alternatives, order.score_prompt, matcher
+        requests = [r for prompt in order.prompts for r in self._engine.requests(prompt, *settings)]
+        choices, loop = Choices(order, requests, self._tokenizer), asyncio.get_running_loop()
         arrivals: asyncio.Queue[list[Output] | Exception] = asyncio.Queue()
-        loop, pieces, done = asyncio.get_running_loop(), [], False
         listener = _Listener(
             lambda item: loop.call_soon_threadsafe(arrivals.put_nowait, item),
             eager=order.stream or bool(order.stop),
         )
         self._inbox.put((requests, listener))
         try:
-            while not done:
+            while not choices.done:
                 outputs = await arrivals.get()
                 if isinstance(outputs, Exception):
                     raise RuntimeError("the engine failed") from outputs
-                pieces += self._decode(outputs, texts)
-                done = all(text.finish_reason for text in texts.values())
-                if done or (order.stream and pieces):
-                    tokens = sum(text.tokens for text in texts.values())
-                    yield Progress(pieces, tokens, requests[0].cached or 0, done)
-                    pieces = []
+                if stopped := choices.add(outputs):
+                    self._inbox.put((stopped, None))
+                if order.stream and not choices.done:
+                    yield choices.take()
+            yield choices.take()
         finally:
             self._inbox.put((requests, None))
-
-    def _decode(self, outputs: list[Output], texts: dict[Request, TextStream]) -> list[Piece]:
-        by_request: dict[Request, list[Output]] = {}
-        for output in outputs:
-            if not texts[output.request].finish_reason:
-                by_request.setdefault(output.request, []).append(output)
-        pieces = []
-        for request, own in by_request.items():
-            text = texts[request].add([output.token for output in own], own[-1].finish_reason)
-            pieces.append(Piece(request.choice, text, texts[request].finish_reason))
-            if texts[request].finish_reason:  # perhaps by a stop string, which only we can see
-                self._inbox.put(([request], None))
-        return pieces
 
     def _run(self) -> None:
         try:

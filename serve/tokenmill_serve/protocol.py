@@ -1,14 +1,26 @@
 """OpenAI's request bodies. A parameter is honoured or refused by name, never ignored."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    StrictInt,
+    model_validator,
+)
 
 from tokenmill.engine.request import SamplingParams
-from tokenmill.text.chat import Message
+from tokenmill.text.grammars import choice_rule, json_rule, regex_rule
 
 MAX_BODY_BYTES = 8 << 20
+MAX_CHOICES = 1024  # prompts times n
 
+Schema = dict[str, Any]
+Alternatives = Annotated[int, Field(ge=0, le=20, strict=True)]
 Stop = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=256)]],
     Field(max_length=16),
@@ -16,91 +28,217 @@ Stop = Annotated[
 ]
 
 
-class _Body(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     # What clients send unasked: parameters that we lack, at the value that changes nothing.
     NEUTRAL: ClassVar[dict[str, Any]] = {}
+    # What changes no answer at any value.
+    LABELS: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
     def _drop_unset(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        given = {key: value for key, value in body.items() if value is not None}
+        given = {k: v for k, v in body.items() if v is not None and k not in cls.LABELS}
         for key, neutral in cls.NEUTRAL.items():
-            value = given.pop(key, neutral)
-            # `logprobs: 0` asks for something, though 0 == False.
-            if value != neutral or isinstance(value, bool) != isinstance(neutral, bool):
+            if given.pop(key, neutral) != neutral:
                 raise ValueError(f"{key} is not supported, except at its default")
         return given
 
 
-class StreamOptions(_Body):
+class StreamOptions(Body):
+    NEUTRAL: ClassVar[dict[str, Any]] = {"include_obfuscation": False}
+
     include_usage: bool = False
 
 
-class GenerationBody(_Body, SamplingParams):
-    NEUTRAL: ClassVar[dict[str, Any]] = {
-        "best_of": 1,
-        "echo": False,
-        "logprobs": False,
-        "logit_bias": {},
-        "frequency_penalty": 0,
-        "presence_penalty": 0,
-        "response_format": {"type": "text"},
-        "tools": [],
-        "store": False,
-    }
+class NamedSchema(Body):
+    LABELS = ("name", "description", "strict")  # every schema is held to strictly
+
+    schema_: Schema = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema goes with the type json_schema, and only with that")
+        return self
+
+
+class StructuredOutputs(Body):
+    json_: Schema | None = Field(None, alias="json")
+    regex: Annotated[str, Field(min_length=1)] | None = None
+    choice: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = None
+
+
+class GenerationBody(Body, SamplingParams):
+    NEUTRAL: ClassVar[dict[str, Any]] = {"best_of": 1, "store": False}
+    LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
 
     model: str = ""
     stop: Stop = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str = ""
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+
+    @model_validator(mode="after")
+    def _check_structure(self) -> Self:
+        if len(self._rules()) > 1:
+            raise ValueError("give only one of response_format and the keys of structured_outputs")
+        return self
 
     def sampling(self) -> SamplingParams:
         return SamplingParams(**self.model_dump(include=set(SamplingParams.model_fields)))
 
+    def rule(self) -> str | None:
+        """Of a grammar, for the answer's text."""
+        return next(iter(self._rules()), None)
 
-def _one_prompt(prompt: Any) -> Any:
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise ValueError("send one prompt in each request")
-        return prompt[0]
-    return prompt
+    def _rules(self) -> list[str]:
+        form, structure = self.response_format, self.structured_outputs
+        schemas = [
+            {"type": "object"} if form.type == "json_object" else None,
+            form.json_schema.schema_ if form.json_schema else None,
+            structure.json_,
+        ]
+        rules = [json_rule(schema) for schema in schemas if schema is not None]
+        rules += [regex_rule(structure.regex)] if structure.regex else []
+        return rules + ([choice_rule(structure.choice)] if structure.choice else [])
+
+
+def _as_batch(prompt: Any) -> Any:
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return prompt if is_batch else [prompt]
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[str | list[StrictInt], BeforeValidator(_one_prompt)]
-    max_tokens: Annotated[int, Field(ge=1)] | None = 16
+    NEUTRAL: ClassVar[dict[str, Any]] = {**GenerationBody.NEUTRAL, "suffix": "", "tools": []}
+
+    prompt: Annotated[
+        list[str | list[StrictInt]], Field(max_length=MAX_CHOICES), BeforeValidator(_as_batch)
+    ]
+    max_tokens: NonNegativeInt | None = 16
+    logprobs: Annotated[
+        Alternatives | None, BeforeValidator(lambda value: None if value is False else value)
+    ] = None
+    echo: bool = False
 
 
-class _TextPart(_Body):
+class TextPart(Body):
     type: Literal["text"]
     text: str
 
 
-class _ChatMessage(_Body):
-    NEUTRAL: ClassVar[dict[str, Any]] = {"annotations": [], "tool_calls": []}
+class _Function(Body):
+    LABELS = ("strict",)
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+    description: str | None = None
+    parameters: Schema | None = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: _Function
+
+
+class _NamedChoice(Body):
+    type: Literal["function"]
+    function: _Function
+
+
+class _Called(Body):
+    LABELS = ("parsed_arguments",)
+
+    name: str
+    arguments: str
+
+
+class _Call(Body):
+    LABELS = ("id", "index")
+
+    type: Literal["function"] = "function"
+    function: _Called
+
+
+class ChatMessage(Body):
+    NEUTRAL: ClassVar[dict[str, Any]] = {"annotations": []}
+    LABELS = ("parsed",)
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] = ""
+    tool_calls: list[_Call] = []
+    tool_call_id: str = ""
+    name: str = ""
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only the assistant's messages have tool_calls")
+        if self.name and self.role != "tool":
+            raise ValueError("name is not supported: put it in the content")
+        if "content" not in self.model_fields_set and self.role != "assistant":
+            raise ValueError("content is required")
+        return self
+
+
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=4096)]
+Tools = Annotated[list[Tool], Field(max_length=128)]
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[list[_ChatMessage], Field(min_length=1, max_length=4096)]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    NEUTRAL: ClassVar[dict[str, Any]] = {**GenerationBody.NEUTRAL, "echo": False}
+
+    messages: Messages
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tools: Tools = []
+    tool_choice: Literal["none", "auto", "required"] | _NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs: true")
+        if self.tool_choice not in ("none", "auto") and not self.callable_tools():
+            raise ValueError("tool_choice asks for a tool that is not in tools")
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise ValueError("two tools have the same name")
+        return self
 
     def sampling(self) -> SamplingParams:
         limit = self.max_completion_tokens or self.max_tokens
         return super().sampling().model_copy(update={"max_tokens": limit})
 
-    def conversation(self) -> list[Message]:
-        return [
-            Message(
-                "system" if m.role == "developer" else m.role,
-                m.content if isinstance(m.content, str) else "\n".join(p.text for p in m.content),
-            )
-            for m in self.messages
-        ]
+    def callable_tools(self) -> list[Tool]:
+        if isinstance(self.tool_choice, _NamedChoice):
+            return [t for t in self.tools if t.function.name == self.tool_choice.function.name]
+        return [] if self.tool_choice == "none" else self.tools
+
+
+class TokenizeBody(Body):
+    model: str = ""
+    prompt: str | None = None
+    messages: Messages | None = None
+    tools: Tools = []
+    add_generation_prompt: bool = True
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("give either prompt or messages")
+        return self
+
+
+class DetokenizeBody(Body):
+    model: str = ""
+    tokens: list[StrictInt]

@@ -17,5 +17,6 @@ class ServiceSettings:
     name: str  # what replies call it
     min_replicas: int = 1
     max_replicas: int = 1
-    key_digest: bytes | None = None
+    key_digests: tuple[bytes, ...] = ()
+    max_requests: int = 1024  # choices, running or waiting, before the next gets a 429
     engine: EngineOptions = field(default_factory=EngineOptions)

@@ -1,49 +1,20 @@
 """The API front over a real engine and a real socket, without Ray, through the stock client."""
 
-import http.client
 import json
-import socket
-from types import SimpleNamespace
 
 import openai
 import pytest
+import transformers
 from typer.testing import CliRunner
 
-from tests.helpers import save_stock, stock_model, wait_until
-from tokenmill.checkpoint.folder import ModelFolder
+from tests.helpers import wait_until
+from tests.serve.service import CONTEXT, KEY, running
 from tokenmill.engine.loading import load_engine
 from tokenmill.engine.request import SamplingParams
 from tokenmill_jobs import cli
-from tokenmill_serve.api import create_app
-from tokenmill_serve.engine_thread import EngineThread
-from tokenmill_serve.listener import listening
-from tokenmill_serve.settings import key_digest
 
-KEY, CONTEXT = "secret", 100_000
 HELLO = [{"role": "user", "content": "Hello 你好"}]
 SEEDED = {"model": "m", "max_tokens": 60, "seed": 1, "extra_body": {"ignore_eos": True}}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory, tokenizer):
-    stock = stock_model("qwen3", max_position_embeddings=CONTEXT)
-    return ModelFolder.open(save_stock(stock, tokenizer, tmp_path_factory.mktemp("model")))
-
-
-@pytest.fixture
-def service(model):
-    engine, listener = load_engine(model), socket.create_server(("127.0.0.1", 0))
-    app = create_app(model, "m", EngineThread(engine, model.tokenizer), key_digest(KEY))
-    port = listener.getsockname()[1]
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
-
-    def send(method, path, body=None, key=KEY):
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=20)
-        connection.request(method, path, body, {"Authorization": f"Bearer {key}"})
-        return connection
-
-    with listening(app, listener), client:
-        yield SimpleNamespace(client=client, engine=engine, send=send, port=port)
 
 
 def test_a_completion_is_the_engines_streamed_or_not(service, model):
@@ -137,8 +108,18 @@ def test_bench_counts_what_the_server_did(service, route, monkeypatch):
     ("body", "named"),
     [
         ({"n": 129}, "n: Input should be less"),
-        ({"logprobs": 0}, "logprobs"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"best_of": 2}, "best_of is not supported"),
+        ({"suffix": "x"}, "suffix is not supported"),
+        ({"logit_bias": {"340": 1}}, "logit_bias needs token ids"),
+        ({"prompt": ["a"] * 9, "n": 128}, "1024 choices"),
+        ({"prompt": ["a", []]}, "token ids"),
+        ({"prompt": [-1], "echo": True, "logprobs": 1}, "token ids"),
+        ({"structured_outputs": {"regex": "(a"}}, "cannot be followed"),
+        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+        ({"structured_outputs": {"json": {"title": "x" * 300_000}}}, "over the limit of 256 KiB"),
+        ({"structured_outputs": {"regex": "a", "choice": ["b"]}}, "only one"),
+        ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos"),
         ({"temprature": 1}, "temprature"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": CONTEXT}, f"limit is {CONTEXT}"),
@@ -158,22 +139,72 @@ def test_mistakes_get_a_400_that_names_them(service, body, named, stream):
 def test_keys_health_and_models(service):
     assert [entry.id for entry in service.client.models.list()] == ["m"]
     assert service.send("GET", "/health", key="").getresponse().status == 200
-    for method, path in [("GET", "models"), ("POST", "completions"), ("POST", "chat/completions")]:
-        assert service.send(method, f"/v1/{path}", key="wrong").getresponse().status == 401
+    assert service.send("GET", "/v1/models", key="second").getresponse().status == 200
+    assert service.client.models.retrieve("m").id == "m"
+    routes = json.load(service.send("GET", "/openapi.json").getresponse())["paths"]
+    assert len(routes) == 8
+    for path in routes.keys() - {"/health"}:
+        (method,) = routes[path]
+        assert service.send(method.upper(), path, key="wrong").getresponse().status == 401
     assert (
         service.send("POST", "/v1/completions", b" " * ((8 << 20) + 1)).getresponse().status == 413
     )
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_hanging_up_frees_the_cache(service, stream):
-    scheduler, blocks = service.engine.scheduler, service.engine.scheduler.pool.size
-    body = {"prompt": "At", "max_tokens": CONTEXT - 9, "ignore_eos": True, "stream": stream}
-    connection = service.send("POST", "/v1/completions", json.dumps(body))
-    request = wait_until(lambda: scheduler.running[:])[0]
-    connection.close()
-    wait_until(lambda: scheduler.pool.free == blocks)
-    assert request.finish_reason is None
+def test_fifty_hang_ups_leave_no_block_held(model):
+    """Two run at a time, so others hang up while queued. Long prompts hang up in prefill."""
+    with running(model, max_sequences=2, step_tokens=16) as service:
+        scheduler, requests, phases = service.engine.scheduler, [], set()
+        for number in range(10):
+            prompt = [number + 1] * (50_000 if number % 2 else 2)
+            body = {"prompt": prompt, "max_tokens": 40_000, "ignore_eos": True}
+            connections = [
+                service.send("POST", "/v1/completions", json.dumps(body | {"stream": n % 2 == 0}))
+                for n in range(number, number + 5)
+            ]
+            wait_until(lambda: len(scheduler.running) + len(scheduler.waiting) == 5)
+            wait_until(lambda: scheduler.running and scheduler.running[0].computed > 2)
+            requests += (own := [*scheduler.running, *scheduler.waiting])
+            phases |= {(r.computed > 0) + (r.computed > len(prompt)) for r in own}
+            for connection in connections:
+                connection.close()
+            wait_until(lambda: scheduler.idle)
+        wait_until(lambda: scheduler.pool.free == scheduler.pool.size)
+    assert phases == {0, 1, 2}
+    assert [request.finish_reason for request in requests] == [None] * 50
+
+
+def test_overload_gets_a_429_until_there_is_room(model):
+    with running(model, max_requests=3) as service:
+        create = service.client.completions.create
+        with create(prompt="At", n=2, stream=True, **SEEDED | {"max_tokens": 90_000}):
+            with pytest.raises(openai.RateLimitError) as refusal:
+                create(prompt=["a", "b"], **SEEDED)
+            assert refusal.value.response.headers["retry-after"] == "1"
+            assert create(prompt="a", **SEEDED).choices
+        wait_until(lambda: service.engine.scheduler.idle)
+        assert len(create(prompt=["a", "b"], **SEEDED).choices) == 2
+
+
+def test_every_reply_has_a_request_id(service):
+    reply = service.client.completions.create(prompt="At", **SEEDED)
+    with pytest.raises(openai.BadRequestError) as refusal:
+        service.client.completions.create(
+            prompt=[], model="m", extra_headers={"X-Request-Id": "a1"}
+        )
+    assert (reply._request_id[:4], refusal.value.request_id) == ("req_", "a1")
+
+
+def test_tokenize_and_detokenize(service, model):
+    def post(route, **body):
+        return json.load(service.send("POST", route, json.dumps(body)).getresponse())
+
+    stock = transformers.AutoTokenizer.from_pretrained(model.source)
+    expected = stock.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    assert post("/tokenize", messages=HELLO)["tokens"] == expected
+    text = "<|im_start|>你好 🙂"
+    assert post("/detokenize", tokens=post("/tokenize", prompt=text)["tokens"]) == {"prompt": text}
+    assert "token ids" in post("/detokenize", tokens=[2**70])["error"]["message"]
 
 
 def test_a_failed_engine_is_reported_not_waited_for(service):

@@ -15,7 +15,12 @@ Out = Annotated[str, Option(help="The folder to write.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Host = Annotated[str, Option(help="Beyond loopback, an API key is required.")]
 Port = Annotated[int, Option(min=1, max=65535)]
-ApiKey = Annotated[str | None, Option(envvar="TOKENMILL_API_KEY", help="Require this bearer key.")]
+ApiKeys = Annotated[
+    list[str] | None,
+    Option(
+        "--api-key", envvar="TOKENMILL_API_KEY", help="Require this bearer key. May be repeated."
+    ),
+]
 
 
 def as_range(option: str, text: str, lowest: int = 1) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from tokenmill.errors import checked
-from tokenmill_jobs.commands.arguments import ApiKey, Host, Json, Model, Port, as_range
+from tokenmill_jobs.commands.arguments import ApiKeys, Host, Json, Model, Port, as_range
 
 Quantize = Annotated[Literal["int8", "int4"] | None, Option(help="Round the weights, for speed.")]
 KvDtype = Annotated[
@@ -65,7 +65,11 @@ def serve(
     model: Model,
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    api_key: ApiKey = None,
+    api_keys: ApiKeys = None,
+    allow_open: Annotated[
+        bool, Option("--allow-open", help="Need no key beyond loopback.")
+    ] = False,
+    max_requests: Annotated[int | None, Option(min=1, help="Beyond this many, answer 429.")] = None,
     replicas: Annotated[str, Option(metavar="MIN:MAX")] = "1",
     quantize: Quantize = None,
     kv_dtype: KvDtype = None,
@@ -90,7 +94,8 @@ def serve(
         kv_tokens=kv_tokens,
         step_tokens=step_tokens,
     )
-    endpoint, counts = Endpoint(host, port, api_key), as_range("--replicas", replicas)
+    endpoint = Endpoint(host, port, api_keys or (), allow_open, max_requests)
+    counts = as_range("--replicas", replicas)
     with Launcher() as launcher:
         serve_until_stopped(running_service(launcher, model, endpoint, counts, options))
 

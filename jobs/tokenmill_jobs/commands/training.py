@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from tokenmill_jobs.commands.arguments import (
-    ApiKey,
+    ApiKeys,
     ConfigName,
     Host,
     Inputs,
@@ -34,7 +34,7 @@ def run(
     serve: Annotated[bool, Option("--serve", help="Then serve the model.")] = False,
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    api_key: ApiKey = None,
+    api_keys: ApiKeys = None,
     as_json: Json = False,
 ) -> None:
     """Run a recipe from text to a model, skipping stages whose inputs are unchanged."""
@@ -44,7 +44,7 @@ def run(
     from tokenmill_jobs.recipe import run_recipe
     from tokenmill_jobs.serve_job import Endpoint, running_service, serve_until_stopped
 
-    config, endpoint = load_config(recipe, overrides or []), Endpoint(host, port, api_key)
+    config, endpoint = load_config(recipe, overrides or []), Endpoint(host, port, api_keys or ())
     if serve:
         endpoint.check()
     with Launcher() as launcher:

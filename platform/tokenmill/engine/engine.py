@@ -2,11 +2,12 @@
 
 import random
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 from tokenmill.engine.blocks import BlockPool
+from tokenmill.engine.grammar import Matcher
 from tokenmill.engine.options import EngineOptions
-from tokenmill.engine.request import Output, Request, SamplingParams
+from tokenmill.engine.request import Output, Request, SamplingParams, Score
 from tokenmill.engine.runner import Runner
 from tokenmill.engine.sampler import Picks, Sampler
 from tokenmill.engine.scheduler import Scheduler
@@ -43,35 +44,57 @@ class Engine:
         self._vocabulary, self._stop_tokens = vocabulary, stop_tokens
         self._unread: Picks | None = None
 
-    def requests(self, prompt: Sequence[int], params: SamplingParams) -> list[Request]:
-        """Checks a prompt, and returns a request for each choice."""
-        self._check(prompt, params.max_tokens or 1)
-        length = len(prompt) + params.max_tokens if params.max_tokens else self.max_length
+    def requests(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        alternatives: int | None = None,
+        score_prompt: bool = False,
+        matcher: Matcher | None = None,
+    ) -> list[Request]:
+        """Checks a prompt, and returns a request for each choice.
+
+        With a number of `alternatives`, outputs have scores. With `score_prompt` too, the first
+        outputs are the prompt's own tokens, from its second.
+        """
+        self._check(prompt, params)
+        more = self.max_length - len(prompt) if params.max_tokens is None else params.max_tokens
         stop_tokens = frozenset() if params.ignore_eos else self._stop_tokens
+        first = 1 if score_prompt and alternatives is not None else len(prompt)
         # Seeded by text, because an int and its negative would give the same stream.
         keys = random.Random(None if params.seed is None else str(params.seed))
+        shared = params, len(prompt) + more, stop_tokens, first
         return [
-            Request(list(prompt), params, length, stop_tokens, len(prompt), keys.getrandbits(63), n)
-            for n in range(params.n)
+            Request(
+                list(prompt),
+                *shared,
+                keys.getrandbits(63),
+                alternatives,
+                matcher and matcher.copy(),
+            )
+            for _ in range(params.n)
         ]
-
-    def scoring(self, tokens: Sequence[int], start: int = 1) -> Request:
-        """A request whose outputs are `tokens[start:]`, with their log-probabilities."""
-        self._check(tokens, 0)
-        assert 0 < start < len(tokens)
-        params = SamplingParams(temperature=0)
-        return Request(list(tokens), params, len(tokens), frozenset(), start, scored=True)
 
     def step(self) -> list[Output]:
         batch = self.scheduler.schedule()
         if self.speculation:
             batch = self.speculation.extend(batch)
-        picks: Picks | None = self.sampler.sample(self.runner.forward(batch, self._unread), batch)
-        if self.overlaps:
-            picks, self._unread = self._unread, picks
-        return self.scheduler.record(picks.batch, picks.tokens(), picks.logprobs()) if picks else []
+        logits = self.runner.forward(batch, self._unread)
+        due = [self._unread, self.sampler.sample(logits, batch)]
+        can_wait = self.overlaps and not any(chunk.request.steered for chunk in batch)
+        self._unread = due.pop() if can_wait else None
+        return [
+            output
+            for picks in filter(None, due)
+            for output in self.scheduler.record(picks.batch, picks.tokens(), picks.scores())
+        ]
 
-    def run(self, requests: Sequence[Request]) -> Iterator[Output]:
+    def score(self, tokens: Sequence[int]) -> list[Score]:
+        """Of each token but the first."""
+        requests = self.requests(tokens, SamplingParams(max_tokens=0, temperature=0), 0, True)
+        return [output.score for output in self.run(requests) if output.score]
+
+    def run(self, requests: Sequence[Request]) -> Generator[Output, None, None]:
         """For a caller that has the engine to itself. Leaving early ends the requests."""
         for request in requests:
             self.scheduler.add(request)
@@ -95,7 +118,8 @@ class Engine:
             continuations[output.request].append(output.token)
         return list(continuations.values())
 
-    def _check(self, prompt: Sequence[int], more: int) -> None:
+    def _check(self, prompt: Sequence[int], params: SamplingParams) -> None:
+        more = 1 if params.max_tokens is None else params.max_tokens
         if len(prompt) + more > self.max_length:
             wish, remedy = (
                 (f" and asks for {more} more", " or lower max_tokens") if more else ("", "")
@@ -106,3 +130,5 @@ class Engine:
             )
         if not prompt or min(prompt) < 0 or max(prompt) >= self._vocabulary:
             raise UserError(f"a prompt needs token ids from 0 to {self._vocabulary - 1}")
+        if max(params.logit_bias, default=0) >= self._vocabulary:
+            raise UserError(f"logit_bias needs token ids from 0 to {self._vocabulary - 1}")

@@ -1,11 +1,10 @@
 """Decides what each step computes. There are no phases: one token budget closes the gaps."""
 
-import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tokenmill.engine.blocks import BlockPool
-from tokenmill.engine.request import PENDING, Chunk, Output, Request
+from tokenmill.engine.request import PENDING, Chunk, Output, Request, Score
 
 
 class Scheduler:
@@ -20,7 +19,9 @@ class Scheduler:
         return not (self.waiting or self.running)
 
     def add(self, request: Request) -> None:
-        self.waiting.append(request)
+        request.ended = request.finish_reason is not None  # it may ask for no output at all
+        if not request.ended:
+            self.waiting.append(request)
 
     def remove(self, request: Request) -> None:
         """Also ends a request early. One that has already ended is ignored."""
@@ -50,12 +51,12 @@ class Scheduler:
         return batch
 
     def record(
-        self, batch: Sequence[Chunk], tokens: Iterable[int], logprobs: Iterable[float] = ()
+        self, batch: Sequence[Chunk], tokens: Iterable[int], scores: Mapping[int, Score]
     ) -> list[Output]:
-        """`tokens` has an entry for each pick."""
+        """`tokens` has an entry for each pick, and `scores` for some, by their number."""
         picks = ((chunk, position) for chunk in batch for position in chunk.picked)
         outputs = []
-        for (chunk, position), token, logprob in itertools.zip_longest(picks, tokens, logprobs):
+        for number, ((chunk, position), token) in enumerate(zip(picks, tokens, strict=True)):
             request, before = chunk.request, chunk.tokens[position - 1 - chunk.start]
             # Dropped: a pick that follows a wrong draft, or that a preemption repeated.
             if request.ended or position != request.next_output:
@@ -68,7 +69,7 @@ class Scheduler:
                     request.computed = max(request.computed, position)
             request.next_output += 1
             reason = request.finish_reason
-            outputs.append(Output(request, token, reason, logprob if request.scored else None))
+            outputs.append(Output(request, position, token, reason, scores.get(number)))
             if reason:
                 self.remove(request)
         return outputs

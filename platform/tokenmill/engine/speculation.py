@@ -34,7 +34,7 @@ class Speculation:
         rows, counts = sum(len(chunk.tokens) for chunk in batch), {}
         spare = self._scheduler.step_tokens - rows
         for request, start, tokens, _ in batch:
-            if len(tokens) == 1 and start + 1 == len(request.tokens):
+            if len(tokens) == 1 and start + 1 == len(request.tokens) and not request.steered:
                 room = min(spare, request.max_length - start - 2, _LONGEST_DRAFT)
                 count = self._best_count(request, room, rows, len(batch))
                 if count and self._scheduler.pool.grow(request, start + 1 + count):

@@ -86,6 +86,9 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Stores the keys and values, then attends causally within each sequence."""
 
+    def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        """In `rows`, sets to minus infinity each logit whose bit in the int32 words is clear."""
+
     def sample(self, logits: Tensor, vocabulary: int, draws: Draws) -> Tensor:
         """A token below `vocabulary` for each row, from those that top-k, top-p and min-p keep.
 

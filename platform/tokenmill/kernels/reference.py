@@ -120,6 +120,11 @@ class ReferenceKernels:
             outputs.append(mixed[0].transpose(0, 1))
         return torch.cat(outputs)
 
+    def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        bits = (allowed[..., None] >> torch.arange(32, device=allowed.device) & 1).flatten(1)
+        width = min(bits.shape[1], logits.shape[1])
+        logits[rows, :width] = logits[rows, :width].where(bits[:, :width] > 0, -torch.inf)
+
     def sample(self, logits: Tensor, vocabulary: int, draws: Draws) -> Tensor:
         logits = logits[:, :vocabulary].float()
         temperature, top_k, top_p, min_p, key = (row[:, None] for row in draws)

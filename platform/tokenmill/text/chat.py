@@ -1,6 +1,8 @@
 """The one chat renderer, for training and serving. It knows who wrote each character."""
 
+import dataclasses
 import datetime
+import functools
 import json
 import re
 import secrets
@@ -15,6 +17,7 @@ from pydantic import ConfigDict
 
 from tokenmill.errors import UserError
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tools import Json, as_plain_turns, call_text
 
 Role = Literal["system", "user", "assistant", "tool"]
 # `user` stands for all text that comes from outside: system, user and tool messages.
@@ -28,6 +31,11 @@ class Message:
 
     role: Role
     content: str
+
+
+@dataclass(frozen=True)
+class CallingMessage(Message):
+    tool_calls: list[Json]  # each {"type": "function", "function": {"name", "arguments"}}
 
 
 class Segment(NamedTuple):
@@ -73,21 +81,26 @@ class ChatRenderer:
         specials = sorted(tokenizer.special_tokens.values(), key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
 
-    def render(self, messages: Sequence[Message], prompt_reply: bool) -> list[Segment]:
+    def render(
+        self, messages: Sequence[Message], prompt_reply: bool, tools: Sequence[Json] = ()
+    ) -> list[Segment]:
         """Renders twice, once with marks around the contents, and reads the marks back."""
-        text = self._apply(messages, prompt_reply)
+        text = self._apply(messages, prompt_reply, tools)
         mark = f"\ufdd0{secrets.token_hex(8)}"
+        marked_tools = self._marked_json(list(tools), mark)
         # A template that inspects contents may react to marks; special tokens still get theirs.
         for specials_only in (False, True):
             marked = [self._marked(message, mark, specials_only) for message in messages]
-            segments = list(_segments(self._apply(marked, prompt_reply), mark))
+            segments = list(_segments(self._apply(marked, prompt_reply, marked_tools), mark))
             if "".join(segment.text for segment in segments) == text:
                 return segments
         raise UserError("the chat template alters special tokens in a message: remove them")
 
-    def encode(self, messages: Sequence[Message], prompt_reply: bool) -> EncodedChat:
+    def encode(
+        self, messages: Sequence[Message], prompt_reply: bool, tools: Sequence[Json] = ()
+    ) -> EncodedChat:
         """The ids of the rendered text, except that special-token strings in messages stay text."""
-        segments = self.render(messages, prompt_reply)
+        segments = self.render(messages, prompt_reply, tools)
         text = "".join(segment.text for segment in segments)
         lengths = [len(segment.text) for segment in segments]
         in_message, by_assistant = (
@@ -139,18 +152,55 @@ class ChatRenderer:
             # Outer spaces stay outside the marks, where a template can still trim them.
             if (index % 2 or not specials_only) and (core := piece.strip()):
                 pieces[index] = piece.replace(core, f"{opener}{core}{mark}e", 1)
-        return Message(message.role, "".join(pieces))
+        changes: dict[str, Any] = {"content": "".join(pieces)}
+        if isinstance(message, CallingMessage):
+            changes["tool_calls"] = self._marked_json(message.tool_calls, mark)
+        return dataclasses.replace(message, **changes)
 
-    def _apply(self, messages: Sequence[Message], prompt_reply: bool) -> str:
+    def _marked_json(self, value: Any, mark: str) -> Any:
+        """Tools and arguments come from outside too."""
+        if isinstance(value, str):
+            return self._special.sub(lambda found: f"{mark}u{found[0]}{mark}e", value)
+        if isinstance(value, dict):
+            return dict(self._marked_json(list(item), mark) for item in value.items())
+        return (
+            [self._marked_json(item, mark) for item in value] if isinstance(value, list) else value
+        )
+
+    @functools.cached_property
+    def _has_our_tool_format(self) -> bool:
+        function = {"name": "f", "description": "A probe.", "parameters": {"properties": {}}}
+        call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+        turns = [
+            Message("user", "?"),
+            CallingMessage("assistant", "", [call]),
+            Message("tool", "2"),
+        ]
+        try:
+            text = self._fill(
+                list(map(vars, turns)), True, [{"type": "function", "function": function}]
+            )
+        except UserError:
+            return False
+        return "A probe." in text and call_text("f", {"x": 1}) in text
+
+    def _apply(self, messages: Sequence[Message], prompt_reply: bool, tools: Sequence[Json]) -> str:
+        turns: list[Json] = list(map(vars, messages))
+        uses_tools = tools or any("tool_calls" in turn for turn in turns)
+        if uses_tools and not self._has_our_tool_format:
+            turns, tools = as_plain_turns(turns, tools), ()
+        return self._fill(turns, prompt_reply, tools)
+
+    def _fill(self, turns: list[Json], prompt_reply: bool, tools: Sequence[Json]) -> str:
         variables: dict[str, Any] = {
-            "messages": [vars(message) for message in messages],
+            "messages": turns,
             "add_generation_prompt": prompt_reply,
-            "tools": None,
+            "tools": list(tools) or None,
             "documents": None,
         }
         try:
             return self._template.render(**self._tokenizer.named_tokens, **variables)
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise UserError(f"the chat template refused these messages: {error}") from None
 
 

@@ -1,5 +1,6 @@
 """Turns generated tokens into text as they come."""
 
+import functools
 from collections.abc import Sequence
 
 from tokenmill.engine.request import FinishReason
@@ -13,9 +14,14 @@ class TextStream:
     """Holds back half-finished characters, and text that may yet become a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stop: Sequence[str] = (),
+        keep_special: bool = False,
     ) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
+        self._text_of = functools.partial(tokenizer.decode, keep_special=keep_special)
+        self._stop = stop
         # Some tokenizers decode a token differently at the start of a text, so each is decoded
         # after the ones before it.
         self._context = list(prompt[-_CONTEXT_TOKENS:])
@@ -39,12 +45,14 @@ class TextStream:
         if finish_reason and not self.finish_reason:
             self.finish_reason = finish_reason
             self._decode(force=True)
-        certain = len(self._held) - (0 if self.finish_reason else self._possible_stop())
+        certain = len(self._held) - unfinished_ending(
+            self._held, () if self.finish_reason else self._stop
+        )
         text, self._held = self._held[:certain], self._held[certain:]
         return text
 
     def _decode(self, force: bool) -> None:
-        decode = self._tokenizer.decode
+        decode = self._text_of
         text = decode(self._context + self._undecoded)[len(decode(self._context)) :]
         # A real U+FFFD ends no character, so the wait has a limit.
         if text.endswith("\ufffd") and not force and len(self._undecoded) < _MAX_UNDECODED:
@@ -56,14 +64,15 @@ class TextStream:
         if found := [self._held.index(stop) for stop in self._stop if stop in self._held]:
             self._held, self.finish_reason = self._held[: min(found)], "stop"
 
-    def _possible_stop(self) -> int:
-        """The length of the longest ending of the held text that begins a stop string."""
-        return max(
-            (
-                length
-                for stop in self._stop
-                for length in range(1, min(len(stop), len(self._held) + 1))
-                if self._held.endswith(stop[:length])
-            ),
-            default=0,
-        )
+
+def unfinished_ending(text: str, wholes: Sequence[str]) -> int:
+    """The length of the longest ending of `text` that begins one of `wholes`."""
+    return max(
+        (
+            length
+            for whole in wholes
+            for length in range(1, min(len(whole), len(text) + 1))
+            if text.endswith(whole[:length])
+        ),
+        default=0,
+    )

@@ -16,6 +16,11 @@ from tokenmill.storage import Location
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _PASSAGE_CHARS = 32_768
 _WORD_END = re.compile(r"(?<=\S)\s")
+# Byte-level vocabularies show a printable byte as itself, and the others in order from U+0100.
+_ALPHABET = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+_BYTE_OF = dict(
+    zip(_ALPHABET, sorted(range(256), key=lambda byte: chr(byte) not in _ALPHABET), strict=True)
+)
 
 
 class Tokenizer:
@@ -24,7 +29,7 @@ class Tokenizer:
         self._settings: dict[str, Any] = json.loads(files.get("tokenizer_config.json", b"{}"))
         self.backend = self._parse()
         self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
-        added = self.backend.get_added_tokens_decoder()
+        added = self._added = self.backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {i: t.content for i, t in added.items() if t.special}
 
     @staticmethod
@@ -127,6 +132,17 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=not keep_special)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        piece = self.backend.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+            return bytes(map(_BYTE_OF.__getitem__, piece))
+        if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(fallback[1])
+        return piece.replace("▁", " ").encode()
 
     def _passages(self, text: str) -> Iterator[str]:
         """Cuts a long text, so that it encodes in parallel, only where that changes no token."""

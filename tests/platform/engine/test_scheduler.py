@@ -54,7 +54,7 @@ class Model:
             for end in chunk.picked
         ]
         self.latest = dict(picks)
-        return batch, [token for _, token in picks]
+        return batch, [token for _, token in picks], {}
 
 
 class MostlyRight:
@@ -79,7 +79,7 @@ def finish(scheduler, *requests):
         scheduler.add(request)
         while not scheduler.idle:
             batch = scheduler.schedule()
-            scheduler.record(batch, [1] * sum(chunk.picks for chunk in batch))
+            scheduler.record(batch, [1] * sum(chunk.picks for chunk in batch), {})
     return [request.cached for request in requests]
 
 
@@ -92,7 +92,7 @@ def finish(scheduler, *requests):
     st.sampled_from(["plain", "overlapped", "speculating"]),
 )
 def test_arrivals_aborts_and_a_starved_pool(seed, blocks, budget, seats, mode):
-    chance, model, unread = random.Random(seed), Model(), ([], [])
+    chance, model, unread = random.Random(seed), Model(), ([], [], {})
     scheduler, expected, received = Scheduler(BlockPool(blocks, BLOCK), budget, seats), {}, {}
     speculation = Speculation(MostlyRight(chance), scheduler, fixed_cost=30)
 
@@ -118,7 +118,7 @@ def test_arrivals_aborts_and_a_starved_pool(seed, blocks, budget, seats, mode):
             ]
             request = request_for(prompt, chance.randint(1, 16), {0})
             if len(prompt) > 1 and chance.random() < 0.2:
-                request = Request(prompt, request.params, len(prompt), set(), 1, scored=True)
+                request = Request(prompt, request.params, len(prompt), set(), 1)
             expected[request], received[request] = expected_outputs(request), []
             scheduler.add(request)
         if expected and chance.random() < 0.05:

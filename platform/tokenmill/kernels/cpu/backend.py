@@ -120,6 +120,9 @@ class CpuKernels:
         self._call(attention.attend, *arguments, rows=rows, pieces=pieces, pieces_per_row=kv_heads)
         return out
 
+    def forbid(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        self._call(sampling.forbid, logits, rows, allowed, rows=len(rows))
+
     def sample(self, logits: Tensor, vocabulary: int, draws: Draws) -> Tensor:
         tokens = self._buffer(len(logits), dtype=torch.int64)
         scratch = self._buffer(self._recorder.team.threads, vocabulary)

@@ -26,6 +26,7 @@ _DTYPES = {
     torch.bfloat16: BFLOAT16,
     torch.float16: FLOAT16,
     torch.int64: types.int64,
+    torch.int32: types.int32,
     torch.int16: types.int16,
     torch.int8: types.int8,
     torch.uint8: types.uint8,

@@ -32,6 +32,17 @@ from tokenmill.kernels.interface import NOISE_FACTORS, NOISE_SCALE
 
 
 @kernel
+def forbid(share: Share, logits: Array, rows: Array, allowed: Array) -> None:
+    for index in portion(share, share.rows):
+        own = logits[rows[index]]
+        for word in range(allowed.shape[1]):
+            bits, part = allowed[index, word], own[32 * word : 32 * word + 32]
+            if bits != -1:
+                for token in range(len(part)):
+                    part[token] = part[token] if bits >> token & 1 else -np.inf
+
+
+@kernel
 def sample(
     share: Share,
     tokens: Array,
