@@ -26,6 +26,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
+def private_state(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
+@pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)
 

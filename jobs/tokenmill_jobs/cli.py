@@ -19,7 +19,14 @@ data = typer.Typer(help="Build and inspect token shards.", no_args_is_help=True)
 
 for command in (training.demo, training.run, training.tokenizer, training.train):
     app.command()(command)
-for verb in (inference.generate, inference.serve, inference.export, inference.bench):
+for verb in (
+    inference.generate,
+    inference.serve,
+    inference.promote,
+    inference.rollback,
+    inference.export,
+    inference.bench,
+):
     app.command()(verb)
 data.command()(training.build)
 data.command()(training.inspect)

@@ -35,7 +35,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 def show_logs() -> None:
-    for package in ("tokenmill", "tokenmill_jobs"):
+    for package in ("tokenmill", "tokenmill_serve", "tokenmill_jobs"):
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_ConsoleHandler()], False
         logger.setLevel(logging.INFO)

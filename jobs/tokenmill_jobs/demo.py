@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from tokenmill.errors import JobFailed
 from tokenmill.machine import free_port
 from tokenmill_jobs.config_files import load_config
+from tokenmill_jobs.endpoint import Endpoint
 from tokenmill_jobs.launcher import Launcher
 from tokenmill_jobs.recipe import run_recipe
-from tokenmill_jobs.serve_job import Endpoint, running_service
+from tokenmill_jobs.serve_job import running_service
 
 _PROMPT = "class Queue:\n    def __init__(self"
 _NEXT_STEPS = """

@@ -1,59 +1,28 @@
 """Deploys a model on Ray Serve."""
 
 import contextlib
-import ipaddress
 import logging
 import re
-import socket
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
-from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.artifacts import fingerprint
+from tokenmill.checkpoint.folder import ModelFolder, portable_name
+from tokenmill.checkpoint.manifest import CHECKPOINTS
 from tokenmill.engine.loading import check_loadable
 from tokenmill.engine.options import EngineOptions
 from tokenmill.errors import JobFailed, UserError
 from tokenmill.storage import Location
+from tokenmill_jobs.endpoint import Endpoint, state_folder
 from tokenmill_jobs.launcher import Launcher
-from tokenmill_serve.settings import ServiceSettings, key_digest
+from tokenmill_serve.board import Version, Wish
+from tokenmill_serve.releases import History
+from tokenmill_serve.settings import Scaling, ServiceSettings, key_digest
 
 log = logging.getLogger(__name__)
 
 _APPLICATION = "tokenmill"
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_keys: Sequence[str] = field(default=(), repr=False)
-    allow_open: bool = False
-    max_requests: int | None = None
-
-    def check(self) -> None:
-        """Before Ray starts, or a long run, so that a mistake costs no time."""
-        self.listen().close()
-
-    def listen(self) -> socket.socket:
-        try:
-            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-            family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-            is_private = ipaddress.ip_address(address[0]).is_loopback
-            if not (is_private or any(self.api_keys) or self.allow_open):
-                raise UserError(
-                    f"other machines can reach {self.host}: add --api-key, or --allow-open"
-                )
-            return socket.create_server(
-                address[:2], family=family, dualstack_ipv6=address[0] == "::"
-            )
-        except OSError as error:
-            raise UserError(
-                f"cannot listen on {self.url} ({error.strerror}): change --port or --host"
-            ) from None
-
-    @property
-    def url(self) -> str:
-        return f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+_FOLLOW_SECONDS = 5
 
 
 @contextlib.contextmanager
@@ -61,43 +30,63 @@ def running_service(
     launcher: Launcher,
     model: str,
     endpoint: Endpoint,
-    replicas: tuple[int, int] = (1, 1),
+    scaling: Scaling | None = None,
     engine: EngineOptions | None = None,
+    follow: bool = False,
+    state: str | None = None,
 ) -> Iterator[None]:
     """Entered once the service can answer. On leaving, open requests are finished first."""
     endpoint.check()
-    folder, engine = ModelFolder.open(model), engine or EngineOptions()
+    scaling, engine, named = scaling or Scaling(), engine or EngineOptions(), portable_name(model)
+    if follow and not (Location.of(model) / CHECKPOINTS).is_folder():
+        raise UserError(f"--follow needs a run folder with a checkpoint, and {model} is none")
+    file = Location.of(
+        state or state_folder() / f"serve-{endpoint.port}-{fingerprint(named)[:12]}.json"
+    )
+    folder = _first_model(model, file)
     if draft := check_loadable(folder, engine):
         engine = engine.model_copy(update={"speculate": draft.source})
     log.info("Starting the service")
     launcher.start()
-    resources, engine = _share_out(engine, replicas)
+    resources, engine = _share_out(engine, scaling)
     settings = ServiceSettings(
-        folder.source,
-        Location.of(model).name if Location.of(model).is_folder() else model,
-        *replicas,
-        tuple(key_digest(key) for key in endpoint.api_keys if key),
-        endpoint.max_requests or 8 * engine.max_sequences * replicas[1],
-        engine,
+        model=named,
+        name=Location.of(model).name if Location.of(model).is_folder() else model,
+        state=str(file),
+        admin_digest=key_digest(endpoint.make_admin_key()),
+        key_digests=tuple(key_digest(key) for key in endpoint.api_keys if key),
+        max_requests=endpoint.max_requests or 8 * engine.max_sequences * scaling.most,
+        follow_seconds=_FOLLOW_SECONDS if follow else None,
+        scaling=scaling,
+        engine=engine,
     )
-    with _deployed(settings, resources, endpoint, launcher.embedded):
-        log.info("Serving %s at %s/v1", settings.name, endpoint.url)
+    with _deployed(settings, Version.of(folder), resources, endpoint, launcher.embedded):
+        log.info("Serving %s at %s/v1, with a chat page at %s", settings.name, *[endpoint.url] * 2)
         yield
 
 
-def _share_out(
-    engine: EngineOptions, replicas: tuple[int, int]
-) -> tuple[dict[str, float], EngineOptions]:
+def _first_model(model: str, state: Location) -> ModelFolder:
+    history = History.read(state)
+    if not (history.pinned and history.sources):
+        return ModelFolder.open(model)
+    log.warning("Serving %s, as an operator chose. To undo: promote %s", history.sources[-1], model)
+    try:
+        return ModelFolder.open(history.sources[-1])
+    except UserError as error:
+        raise UserError(f"{error}. To serve {model} instead, delete {state}") from None
+
+
+def _share_out(engine: EngineOptions, scaling: Scaling) -> tuple[dict[str, float], EngineOptions]:
     """What each replica takes of the cluster, and the options that keep it within that."""
     import ray
 
     cluster = ray.cluster_resources()
     gpus, each = int(cluster.get("GPU", 0)), engine.tensor_parallel
     gpus = gpus if engine.uses_gpu(gpus) else 0
-    if gpus and replicas[0] * each > gpus:
-        raise UserError(f"--replicas asks for {replicas[0] * each} GPUs, and there are {gpus}")
+    if gpus and scaling.least * each > gpus:
+        raise UserError(f"--replicas asks for {scaling.least * each} GPUs, and there are {gpus}")
     nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-    share = min(cluster["CPU"] / replicas[1], max(nodes))
+    share = min(cluster["CPU"] / scaling.most, max(nodes))
     resources = (
         {"num_gpus": each, "num_cpus": 0.0} if gpus else {"num_cpus": int(share) or share * 0.99}
     )
@@ -105,23 +94,28 @@ def _share_out(
         update={
             "device": "cuda" if gpus else "cpu",
             "threads": engine.threads or max(int(share), 1),
-            "memory_share": min(len(nodes) / replicas[1], 1),
+            "memory_share": min(len(nodes) / scaling.most, 1),
         }
     )
 
 
 @contextlib.contextmanager
 def _deployed(
-    settings: ServiceSettings, resources: dict[str, float], endpoint: Endpoint, embedded: bool
+    settings: ServiceSettings,
+    first: Version,
+    resources: dict[str, float],
+    endpoint: Endpoint,
+    embedded: bool,
 ) -> Iterator[None]:
     """An embedded Ray ends with this process, so the front may as well run here. That spares each
     chunk a trip through Serve's proxy, which would take a tenth of two cores from the engine."""
     from ray import serve
 
-    from tokenmill_serve.deployments import engine_replicas, front_app, with_front
+    from tokenmill_serve.deployments import board_of, engine_replicas, front_app, with_front
     from tokenmill_serve.listener import listening
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    board_of(settings).post_wish(Wish(current=first))
     engines = engine_replicas(settings, resources)
     serve.start(
         "Disabled" if embedded else "EveryNode",
@@ -134,7 +128,9 @@ def _deployed(
         else:
             serve.run(with_front(settings, engines), name=_APPLICATION)
     except RuntimeError as error:
-        if mistake := re.search(r"tokenmill.errors.UserError: (.*)", str(error)):
+        if mistake := re.search(
+            r"tokenmill.errors.(?:UserError|TooLittleMemory|DamagedFile): (.*)", str(error)
+        ):
             raise UserError(mistake[1]) from None  # Serve passes on only the replica's traceback
         raise JobFailed(f"the service did not start:\n{error}") from None
     if embedded:

@@ -20,6 +20,10 @@ class DamagedFile(UserError):
     """A file that should have been written by a program cannot be parsed."""
 
 
+class TooLittleMemory(UserError):
+    """A model and its cache do not fit."""
+
+
 class InUse(UserError):
     def __init__(self, folder: object) -> None:
         super().__init__(

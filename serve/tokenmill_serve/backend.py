@@ -4,9 +4,19 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import NamedTuple, Protocol
 
 from tokenmill.engine.request import FinishReason, SamplingParams, Score
+from tokenmill_serve.board import Version
+
+
+class Superseded(Exception):
+    """The order was written for a version that has left service."""
+
+
+class NotBegun(RuntimeError):
+    """The replica had failed before the order came, so another can take it."""
 
 
 class Order(NamedTuple):
+    version: Version
     prompts: list[list[int]]
     params: SamplingParams
     stream: bool
@@ -35,6 +45,7 @@ class Progress(NamedTuple):
     pieces: list[Piece]  # at most one for each choice
     tokens: int  # generated so far, over all choices
     cached_tokens: int  # of the prompts
+    seconds_since_first: float  # since the first output
     done: bool
 
 
@@ -42,4 +53,5 @@ class Backend(Protocol):
     def generate(self, order: Order) -> AsyncGenerator[Progress, None]:
         """Progress as it comes for a stream, or else once. Closing it ends the order."""
 
-    async def is_ready(self) -> bool: ...
+    async def keep_awake(self) -> None:
+        """Occupies a replica for a moment, starting one if there is none."""

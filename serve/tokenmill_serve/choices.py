@@ -1,5 +1,6 @@
 """Turns the engine's outputs for one order into pieces of text."""
 
+import time
 from collections.abc import Sequence
 
 from tokenmill.engine.request import Output, Request, Score
@@ -37,6 +38,7 @@ class _Choice:
 
 class Choices:
     def __init__(self, order: Order, requests: Sequence[Request], tokenizer: Tokenizer) -> None:
+        self._first_output: float | None = None
         self._firsts = requests[:: order.params.n]
         self._choices = {
             r: _Choice(number, r, TextStream(tokenizer, r.tokens, order.stop, order.has_tools))
@@ -49,6 +51,7 @@ class Choices:
 
     def add(self, outputs: Sequence[Output]) -> list[Request]:
         """Returns the requests that a stop string has ended, which the engine cannot see."""
+        self._first_output = self._first_output or time.monotonic()
         for output in outputs:
             self._choices[output.request].add(output)
         touched = {output.request for output in outputs}
@@ -60,5 +63,6 @@ class Choices:
             [piece for choice in choices for piece in choice.take()],
             sum(choice.stream.tokens for choice in choices),
             sum(request.cached or 0 for request in self._firsts),
+            time.monotonic() - self._first_output if self._first_output else 0,
             self.done,
         )

@@ -26,11 +26,11 @@ Parsed = TypeVar("Parsed", bound=BaseModel)
 _INLINE_BYTES = 16_384
 
 
-class RequestIds:
-    """Also answers for an unexpected error, so that its reply has an id too."""
+class Outcomes:
+    """Gives each reply an id, turns each error into a reply, and tells of those."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, on_error: Callable[[int], object]) -> None:
+        self._app, self._on_error = app, on_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -43,6 +43,8 @@ class RequestIds:
             nonlocal begun
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message)["x-request-id"], begun = name, True
+                if message["status"] >= 400:
+                    self._on_error(message["status"])
             await send(message)
 
         try:
@@ -54,13 +56,13 @@ class RequestIds:
             await (await error_response(Request(scope), error))(scope, receive, send_named)
 
 
-def key_check(digests: Sequence[bytes]) -> Callable[[Request], Awaitable[None]]:
+def key_check(digests: Sequence[bytes], kind: str) -> Callable[[Request], Awaitable[None]]:
     async def authorize(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         # All are compared, so that the time does not tell which one matched.
         matches = sum(hmac.compare_digest(key_digest(key), digest) for digest in digests)
         if digests and not (scheme.lower() == "bearer" and matches):
-            raise HTTPException(401, "send the server's API key as `Authorization: Bearer KEY`")
+            raise HTTPException(401, f"send the server's {kind} key as `Authorization: Bearer KEY`")
 
     return authorize
 

@@ -2,26 +2,28 @@
 
 import asyncio
 import contextlib
-import os
+import warnings
 from collections.abc import AsyncGenerator
 from typing import Any
 
 import ray
 from ray import serve
-from ray.exceptions import RayError, RayTaskError
 
-from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.errors import UserError
 from tokenmill_serve.backend import Order, Progress
+from tokenmill_serve.balance import wanted_replicas
+from tokenmill_serve.board import Board
+from tokenmill_serve.ray_links import PrefixRouter, RayEntries, RemoteReplicas
 from tokenmill_serve.settings import ServiceSettings
 
-_READY_SECONDS = 5
-_SMALL_PROMPT = 200_000
 _SHARED = {
     "graceful_shutdown_timeout_s": 600,
     "graceful_shutdown_wait_loop_s": 0.2,
     "logging_config": {"enable_access_log": False},
 }
+
+
+def board_of(settings: ServiceSettings) -> Board:
+    return Board(RayEntries(settings.identity))
 
 
 def _keep_listeners_private() -> None:
@@ -34,60 +36,36 @@ def _keep_listeners_private() -> None:
 
 
 class EngineReplica:
-    def __init__(self, settings: ServiceSettings) -> None:
+    async def __init__(self, settings: ServiceSettings) -> None:  # type: ignore[misc]
         # Here, because the front and Serve's controller import this module and need no torch.
-        from tokenmill.engine.loading import load_engine
-        from tokenmill_serve.engine_thread import EngineThread
+        from tokenmill_serve.replica import Replica
 
         _keep_listeners_private()
-        model = ModelFolder.open(settings.model)
-        self._thread = EngineThread(load_engine(model, settings.engine), model)
+        name = serve.get_replica_context().replica_id.unique_id
+        self._replica = Replica(name, settings.engine, board_of(settings))
+        self._running = asyncio.create_task(self._replica.run())
 
     async def generate(self, order: Order) -> AsyncGenerator[Progress, None]:
-        async with contextlib.aclosing(self._thread.generate(order)) as source:
+        async with contextlib.aclosing(self._replica.generate(order)) as source:
             async for progress in source:
                 yield progress
 
-    async def is_ready(self) -> bool:
-        return await self._thread.is_ready()
+    async def keep_awake(self) -> None:
+        await self._replica.keep_awake()
 
     async def check_health(self) -> None:
-        if self._thread.failure:
-            raise self._thread.failure
+        if self._running.done():
+            self._running.result()
+        self._replica.check_health()
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        report = self._replica.report()
+        return {"choices": report.running + report.waiting, "kv_wanted": report.kv_wanted}
 
-class _Replicas:
-    """The front's Backend."""
-
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
-        # Or gRPC would send chunks, and Ray's token, through the proxy that `http_proxy` names.
-        os.environ["grpc_proxy"] = ""  # noqa: SIM112
-
-    async def generate(self, order: Order) -> AsyncGenerator[Progress, None]:
-        # gRPC carries a chunk for half the work that Ray's objects take, but only up to 4 MB.
-        small = (
-            order.stream
-            and order.alternatives is None
-            and sum(map(len, order.prompts)) < _SMALL_PROMPT
-        )
-        method = self._handle.options(method_name="generate", stream=True, _by_reference=not small)
-        response, finished = method.remote(order), False
-        try:
-            async for progress in response:
-                finished = progress.done
-                yield progress
-        except RayTaskError as error:
-            raise (error.cause if isinstance(error.cause, UserError) else error) from None
-        finally:
-            if not finished:
-                response.cancel()
-
-    async def is_ready(self) -> bool:
-        try:
-            return await asyncio.wait_for(self._handle.is_ready.remote(), _READY_SECONDS)
-        except (TimeoutError, RayError):
-            return False
+    async def __del__(self) -> None:
+        if running := getattr(self, "_running", None):
+            running.cancel()
+            await asyncio.wait([running])
 
 
 @serve.ingress()
@@ -102,37 +80,45 @@ class ApiFront:
 
 def front_app(settings: ServiceSettings, engines: Any) -> Any:
     """The API, over a handle to the engine replicas."""
-    from tokenmill_serve.api import create_app
+    from tokenmill_serve.app import create_app
 
-    model = ModelFolder.open(settings.model, weights=False)
-    return create_app(model, settings, _Replicas(engines))
+    return create_app(settings, board_of(settings), RemoteReplicas(engines))
 
 
 def engine_replicas(settings: ServiceSettings, resources: dict[str, float]) -> Any:
-    batch = settings.engine.max_sequences
-    scaling: dict[str, Any] = {"num_replicas": settings.min_replicas}
-    if settings.max_replicas > settings.min_replicas:
-        scaling = {
+    scaling = settings.scaling
+    counts: dict[str, Any] = {"num_replicas": scaling.least}
+    if scaling.most > scaling.least:
+        counts = {
             "autoscaling_config": {
-                "min_replicas": settings.min_replicas,
-                "max_replicas": settings.max_replicas,
-                "target_ongoing_requests": max(batch // 4, 1),
+                "min_replicas": scaling.least,
+                "initial_replicas": max(scaling.least, 1),  # so that a bad model fails the start
+                "max_replicas": scaling.most,
+                "target_ongoing_requests": scaling.target_requests,
+                "policy": {"policy_function": wanted_replicas},
+                "metrics_interval_s": 1,
+                "look_back_period_s": 3,
+                "upscale_delay_s": 3,
+                "downscale_delay_s": scaling.down_after,
             }
         }
-    return serve.deployment(
-        EngineReplica,
-        max_ongoing_requests=4 * batch,  # Serve's default of five would starve an engine
-        ray_actor_options=resources,
-        **scaling,
-        **_SHARED,
-    ).bind(settings)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # metrics_interval_s is deprecated for what is not yet read
+        return serve.deployment(
+            EngineReplica,
+            # Serve's default of five would starve an engine. The rest wait for any replica.
+            max_ongoing_requests=2 * settings.engine.max_sequences,
+            request_router_config={"request_router_class": PrefixRouter},
+            health_check_period_s=2,
+            ray_actor_options=resources,
+            **counts,
+            **_SHARED,
+        ).bind(settings)
 
 
 def with_front(settings: ServiceSettings, engines: Any) -> Any:
-    """The whole service, for Serve's proxies to route to."""
+    """The whole service, for Serve's proxies to route to. The front stays by its state file."""
+    here = {"num_cpus": 0, "resources": {f"node:{ray.util.get_node_ip_address()}": 0.001}}
     return serve.deployment(
-        ApiFront,
-        max_ongoing_requests=4 * settings.max_requests,
-        ray_actor_options={"num_cpus": 0},
-        **_SHARED,
+        ApiFront, max_ongoing_requests=4 * settings.max_requests, ray_actor_options=here, **_SHARED
     ).bind(settings, engines)

@@ -1,6 +1,8 @@
 """Runs an engine on its own thread, and hands its tokens to coroutines that turn them into text."""
 
 import asyncio
+import contextlib
+import math
 import queue
 import threading
 import time
@@ -11,12 +13,13 @@ from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.grammar import Grammars
 from tokenmill.engine.request import Output, Request
-from tokenmill_serve.backend import Order, Progress
+from tokenmill_serve.backend import NotBegun, Order, Progress
 from tokenmill_serve.choices import Choices
 
 # A chunk costs three processes as much as a token costs the engine, so chunks are coalesced: the
 # more streams, the longer. All go out together, while those processes' code is in cache.
 _SECONDS_PER_STREAM, _MIN_SECONDS, _MAX_SECONDS = 0.015, 0.05, 0.25
+STUCK_SECONDS = 300  # for one step
 
 
 @dataclass(eq=False)
@@ -29,30 +32,54 @@ class _Listener:
 
 class EngineThread:
     def __init__(self, engine: Engine, model: ModelFolder) -> None:
-        self._engine, self._tokenizer, self._grammars = engine, model.tokenizer, Grammars(model)
-        # Without a listener, the requests are to be ended.
-        self._inbox: queue.SimpleQueue[tuple[Sequence[Request], _Listener | None]]
-        self._inbox = queue.SimpleQueue()
+        self.engine, self._tokenizer, self._grammars = engine, model.tokenizer, Grammars(model)
+        # Without a listener, the requests are to be ended. None ends the thread.
+        self._inbox = queue.SimpleQueue[tuple[Sequence[Request], _Listener | None] | None]()
         self._listeners: dict[Request, _Listener] = {}
-        self._next_flush = 0.0
-        self.failure: Exception | None = None
-        threading.Thread(target=self._run, name="engine", daemon=True).start()
+        self._open: set[_Listener] = set()  # the same, but the event loop's to change
+        self._next_flush, self._step_began = 0.0, math.inf
+        self._failure: Exception | None = None
+        self.orders = 0
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
 
-    async def is_ready(self) -> bool:
-        return self.failure is None
+    def check(self) -> None:
+        """Raises if the engine has failed or is stuck, and then ends the orders that wait on it."""
+        if time.monotonic() - self._step_began > STUCK_SECONDS:
+            self._failure = TimeoutError(f"a step has taken over {STUCK_SECONDS} seconds")
+        if self._failure:
+            self._fail_orders(self._failure)
+            raise NotBegun(f"the engine has failed: {self._failure!r}") from self._failure
+
+    def close(self) -> None:
+        """Frees the engine, once it has no orders."""
+        self._inbox.put(None)
+        self._thread.join(1)
+        del self.engine
 
     async def generate(self, order: Order) -> AsyncGenerator[Progress, None]:
+        self.check()
+        self.orders += 1
+        try:
+            async with contextlib.aclosing(self._generate(order)) as source:
+                async for progress in source:
+                    yield progress
+        finally:
+            self.orders -= 1
+
+    async def _generate(self, order: Order) -> AsyncGenerator[Progress, None]:
         matcher = None
         if order.grammar:
             matcher = await asyncio.to_thread(self._grammars.compile, order.grammar)
         settings = order.params, order.alternatives, order.score_prompt, matcher
-        requests = [r for prompt in order.prompts for r in self._engine.requests(prompt, *settings)]
+        requests = [r for prompt in order.prompts for r in self.engine.requests(prompt, *settings)]
         choices, loop = Choices(order, requests, self._tokenizer), asyncio.get_running_loop()
         arrivals: asyncio.Queue[list[Output] | Exception] = asyncio.Queue()
         listener = _Listener(
             lambda item: loop.call_soon_threadsafe(arrivals.put_nowait, item),
             eager=order.stream or bool(order.stop),
         )
+        self._open.add(listener)
         self._inbox.put((requests, listener))
         try:
             while not choices.done:
@@ -65,40 +92,45 @@ class EngineThread:
                     yield choices.take()
             yield choices.take()
         finally:
+            self._open.remove(listener)
             self._inbox.put((requests, None))
 
     def _run(self) -> None:
         try:
             while True:
-                while self._engine.scheduler.idle or not self._inbox.empty():
-                    self._accept(*self._inbox.get())
+                while self.engine.scheduler.idle or not self._inbox.empty():
+                    if (message := self._inbox.get()) is None:
+                        return
+                    self._accept(*message)
+                self._step_began = time.monotonic()
                 self._step()
+                self._step_began = math.inf
         except Exception as error:
-            self.failure = error
-        for waiting in self._listeners.values():
-            waiting.deliver(self.failure)
-        while True:  # until the replica is replaced
-            if listener := self._inbox.get()[1]:
-                listener.deliver(self.failure)
+            self._failure = error
+            self._fail_orders(error)
+
+    def _fail_orders(self, error: Exception) -> None:
+        for listener in list(self._open):
+            listener.deliver(error)
 
     def _accept(self, requests: Sequence[Request], listener: _Listener | None) -> None:
         for request in requests:
             if listener:
                 self._listeners[request] = listener
-                self._engine.scheduler.add(request)
+                self.engine.scheduler.add(request)
             else:
                 self._listeners.pop(request, None)
-                self._engine.scheduler.remove(request)
+                self.engine.scheduler.remove(request)
 
     def _step(self) -> None:
-        outputs, ready = self._engine.step(), set()
+        outputs, ready = self.engine.step(), set()
         if flush := time.monotonic() >= self._next_flush:
-            pause = _SECONDS_PER_STREAM * len(self._engine.scheduler.running)
+            pause = _SECONDS_PER_STREAM * len(self.engine.scheduler.running)
             self._next_flush = time.monotonic() + min(max(pause, _MIN_SECONDS), _MAX_SECONDS)
         for output in outputs:
             listener = self._listeners[output.request]
             listener.outputs.append(output)
-            if output.finish_reason or (listener.eager and (flush or not listener.begun)):
+            if output.finish_reason or (listener.eager and flush) or not listener.begun:
                 ready.add(listener)
         for listener in ready:
             listener.deliver(listener.outputs)

@@ -16,15 +16,24 @@ HUNG_UP = 499
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
+def status_of(error: Exception) -> int:
+    if isinstance(error, HTTPException):
+        return error.status_code
+    return (
+        400
+        if isinstance(error, UserError)
+        else HUNG_UP
+        if isinstance(error, ClientDisconnect)
+        else 500
+    )
+
+
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """Its status and body. What went wrong on our side is logged, and not told."""
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, UserError | ClientDisconnect):
-        status, message = 400 if isinstance(error, UserError) else HUNG_UP, str(error)
-    else:
-        log.error("A request failed", exc_info=error)
-        status, message = 500, "the engine failed while answering"
+    status, message = status_of(error), getattr(error, "detail", str(error))
+    if status == 500:
+        log.error("A request failed: %s", " ".join([repr(error), *getattr(error, "__notes__", [])]))
+        message = "the engine failed while answering"
     kind = "invalid_request_error" if status < 500 else "server_error"
     return status, {"message": message, "type": kind, "param": None, "code": _CODES.get(status)}
 

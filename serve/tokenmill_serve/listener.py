@@ -16,9 +16,7 @@ _IDLE_SECONDS = 90  # longer than clients keep a connection, so none is closed a
 @contextlib.contextmanager
 def listening(app: Any, listener: socket.socket) -> Iterator[None]:
     """On leaving, open requests may finish first, unless that wait is interrupted."""
-    config = uvicorn.Config(
-        app, log_level="error", lifespan="off", timeout_keep_alive=_IDLE_SECONDS
-    )
+    config = uvicorn.Config(app, log_level="error", timeout_keep_alive=_IDLE_SECONDS)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
     server, ended = uvicorn.Server(config), threading.Event()
 

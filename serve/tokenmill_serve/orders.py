@@ -11,6 +11,7 @@ from tokenmill.errors import UserError
 from tokenmill.text.chat import CallingMessage, ChatRenderer, Message
 from tokenmill.text.tools import Json, call_grammar
 from tokenmill_serve.backend import Order
+from tokenmill_serve.board import Version
 from tokenmill_serve.protocol import (
     MAX_CHOICES,
     ChatBody,
@@ -25,8 +26,8 @@ _MAX_PROMPT_TOKENS = 1 << 22  # over all choices, each of which has its own copy
 
 
 class OrderWriter:
-    def __init__(self, model: ModelFolder) -> None:
-        self.model, self._tokenizer = model, model.tokenizer
+    def __init__(self, model: ModelFolder, version: Version) -> None:
+        self.model, self._tokenizer, self._version = model, model.tokenizer, version
         # No text longer than this fits the context, so it can be refused without tokenizing.
         longest_token = max(map(len, model.tokenizer.backend.get_vocab()))
         self._max_characters = model.config.context * longest_token
@@ -63,9 +64,10 @@ class OrderWriter:
         self._check_size(sum(map(len, texts)))
         return self._renderer.encode(turns, prompt_reply, described).ids
 
-    def check_ids(self, tokens: Sequence[int]) -> None:
+    def decode(self, tokens: Sequence[int]) -> str:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.model.vocabulary:
             raise UserError(f"token ids must be from 0 to {self.model.vocabulary - 1}")
+        return self._tokenizer.decode(tokens, keep_special=True)
 
     @functools.cached_property
     def _renderer(self) -> ChatRenderer:
@@ -77,7 +79,9 @@ class OrderWriter:
             raise UserError(f"the prompt is far over the limit of {limit} tokens: shorten it")
 
     def _order(self, body: GenerationBody, prompts: list[list[int]], grammar: str | None) -> Order:
-        order = Order(prompts, body.sampling(), body.stream, body.stop, grammar=grammar)
+        order = Order(
+            self._version, prompts, body.sampling(), body.stream, body.stop, grammar=grammar
+        )
         if order.choices > MAX_CHOICES or body.n * sum(map(len, prompts)) > _MAX_PROMPT_TOKENS:
             raise UserError(
                 f"a request may have {MAX_CHOICES} choices, with {_MAX_PROMPT_TOKENS:,} prompt "
@@ -103,7 +107,7 @@ def _turn(message: ChatMessage) -> Message:
         {"type": "function", "function": {"name": f.name, "arguments": _parsed(f.arguments)}}
         for f in (call.function for call in message.tool_calls)
     ]
-    return CallingMessage("assistant", text, calls) if calls else Message(role, text)  # type: ignore[arg-type]
+    return CallingMessage("assistant", text, calls) if calls else Message(role, text)
 
 
 def _parsed(arguments: str) -> Any:

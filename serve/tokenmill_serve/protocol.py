@@ -72,7 +72,7 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
-    json_: Schema | None = Field(None, alias="json")
+    json_: Schema | None = Field(default=None, alias="json")
     regex: Annotated[str, Field(min_length=1)] | None = None
     choice: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = None
 

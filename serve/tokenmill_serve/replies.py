@@ -32,7 +32,12 @@ class _ChoicesReply(Reply):
     ) -> None:
         super().__init__(order, model)
         self.body, self.tokenizer = body, tokenizer
-        self._head = {"id": new_id(self.PREFIX), "created": self.created, "model": model}
+        self._head = {
+            "id": new_id(self.PREFIX),
+            "created": self.created,
+            "model": model,
+            "system_fingerprint": order.version.name,
+        }
 
     @abstractmethod
     def content(self, delta: Delta) -> dict[str, Any]: ...

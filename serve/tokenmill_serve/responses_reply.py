@@ -24,6 +24,7 @@ class ResponsesReply(Reply):
             "object": "response",
             "created_at": self.created,
             "model": model,
+            "system_fingerprint": order.version.name,
             "status": "in_progress",
             "output": self._items,
             **dict.fromkeys(["error", "incomplete_details", "usage"]),

@@ -1,6 +1,7 @@
 """The API front over a real engine and a real socket, without Ray, through the stock client."""
 
 import json
+import threading
 
 import openai
 import pytest
@@ -142,7 +143,7 @@ def test_keys_health_and_models(service):
     assert service.send("GET", "/v1/models", key="second").getresponse().status == 200
     assert service.client.models.retrieve("m").id == "m"
     routes = json.load(service.send("GET", "/openapi.json").getresponse())["paths"]
-    assert len(routes) == 8
+    assert len(routes) == 9
     for path in routes.keys() - {"/health"}:
         (method,) = routes[path]
         assert service.send(method.upper(), path, key="wrong").getresponse().status == 401
@@ -175,7 +176,7 @@ def test_fifty_hang_ups_leave_no_block_held(model):
 
 
 def test_overload_gets_a_429_until_there_is_room(model):
-    with running(model, max_requests=3) as service:
+    with running(model, {"max_requests": 3}) as service:
         create = service.client.completions.create
         with create(prompt="At", n=2, stream=True, **SEEDED | {"max_tokens": 90_000}):
             with pytest.raises(openai.RateLimitError) as refusal:
@@ -207,13 +208,42 @@ def test_tokenize_and_detokenize(service, model):
     assert "token ids" in post("/detokenize", tokens=[2**70])["error"]["message"]
 
 
-def test_a_failed_engine_is_reported_not_waited_for(service):
+@pytest.mark.parametrize("fault", ["fails", "hangs"])
+def test_a_broken_engine_is_reported_not_waited_for(service, fault, monkeypatch):
     stream = service.client.completions.create(
         prompt="At", stream=True, **SEEDED | {"max_tokens": 90_000}
     )
-    service.engine.step = lambda: 1 / 0
+    monkeypatch.setattr("tokenmill_serve.engine_thread.STUCK_SECONDS", 0.2)
+    service.engine.step = (lambda: 1 / 0) if fault == "fails" else threading.Event().wait
     with pytest.raises(openai.APIError, match="engine failed"):
         list(stream)
     with pytest.raises(openai.InternalServerError):
         service.client.completions.create(prompt="At", **SEEDED)
-    assert service.send("GET", "/health").getresponse().status == 503
+    with pytest.raises(RuntimeError, match="engine has failed"):
+        service.replica.check_health()
+    wait_until(lambda: service.send("GET", "/health").getresponse().status == 503)
+    assert service.metrics()["errors_total", "500"] == 2
+
+
+def test_metrics_count_what_was_asked(service):
+    for stream in (False, True):
+        reply = service.client.completions.create(prompt=list(range(70)), stream=stream, **SEEDED)
+        list(reply)
+    service.send("POST", "/v1/completions", "{").getresponse()
+    expected = {
+        ("requests_total",): 2,
+        ("tokens_total", "prompt"): 140,
+        ("tokens_total", "cached"): 64,
+        ("tokens_total", "generated"): 120,
+        ("errors_total", "400"): 1,
+        ("time_to_first_token_seconds_count",): 2,
+        ("inter_token_seconds_count",): 2,
+        ("replicas",): 1,
+        ("preemptions_total", "only"): 0,
+    }
+    assert expected.items() <= service.metrics().items()
+    with service.client.completions.create(
+        prompt="At", stream=True, **SEEDED | {"max_tokens": 90_000}
+    ):
+        wait_until(lambda: service.metrics()["running_requests", "only"] == 1)
+        assert service.metrics()["kv_cache_usage_ratio", "only"] > 0

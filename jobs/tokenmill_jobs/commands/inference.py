@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from tokenmill.errors import checked
+from tokenmill.errors import UserError, checked
 from tokenmill_jobs.commands.arguments import ApiKeys, Host, Json, Model, Port, as_range
 
 Quantize = Annotated[Literal["int8", "int4"] | None, Option(help="Round the weights, for speed.")]
@@ -18,6 +18,13 @@ Speculate = Annotated[
 ]
 Device = Annotated[Literal["cpu", "cuda"] | None, Option(help="By default, a GPU if there is one.")]
 TensorParallel = Annotated[int, Option(help="Split the model over this many GPUs.")]
+Url = Annotated[str, Option(help="The service's address.")]
+AdminKey = Annotated[
+    str | None,
+    Option(envvar="TOKENMILL_ADMIN_KEY", help="By default, one that only this user can read."),
+]
+
+_LOCAL_SERVICE = "http://127.0.0.1:8000"
 
 
 def generate(
@@ -66,11 +73,16 @@ def serve(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     api_keys: ApiKeys = None,
+    admin_key: AdminKey = None,
     allow_open: Annotated[
         bool, Option("--allow-open", help="Need no key beyond loopback.")
     ] = False,
     max_requests: Annotated[int | None, Option(min=1, help="Beyond this many, answer 429.")] = None,
     replicas: Annotated[str, Option(metavar="MIN:MAX")] = "1",
+    target_requests: Annotated[int, Option(min=1, help="For each replica, when scaling.")] = 32,
+    scale_down_after: Annotated[float, Option(min=0, help="Seconds of lower load.")] = 300,
+    follow: Annotated[bool, Option("--follow", help="Serve each new checkpoint of a run.")] = False,
+    state: Annotated[str | None, Option(help="The file that remembers promotions.")] = None,
     quantize: Quantize = None,
     kv_dtype: KvDtype = None,
     speculate: Speculate = None,
@@ -81,8 +93,10 @@ def serve(
 ) -> None:
     """Serve a model behind the OpenAI API, until SIGTERM or Ctrl-C."""
     from tokenmill.engine.options import EngineOptions
+    from tokenmill_jobs.endpoint import Endpoint
     from tokenmill_jobs.launcher import Launcher
-    from tokenmill_jobs.serve_job import Endpoint, running_service, serve_until_stopped
+    from tokenmill_jobs.serve_job import running_service, serve_until_stopped
+    from tokenmill_serve.settings import Scaling
 
     options = checked(
         EngineOptions,
@@ -94,10 +108,34 @@ def serve(
         kv_tokens=kv_tokens,
         step_tokens=step_tokens,
     )
-    endpoint = Endpoint(host, port, api_keys or (), allow_open, max_requests)
-    counts = as_range("--replicas", replicas)
+    endpoint = Endpoint(host, port, api_keys or (), admin_key, allow_open, max_requests)
+    least, most = as_range("--replicas", replicas, lowest=0)
+    if most == 0:
+        raise UserError("--replicas: MAX must be at least 1")
+    scaling = Scaling(least, most, target_requests, scale_down_after)
     with Launcher() as launcher:
-        serve_until_stopped(running_service(launcher, model, endpoint, counts, options))
+        serve_until_stopped(
+            running_service(launcher, model, endpoint, scaling, options, follow, state)
+        )
+
+
+def promote(
+    model: Model, url: Url = _LOCAL_SERVICE, admin_key: AdminKey = None, as_json: Json = False
+) -> None:
+    """Put a model into a running service. If it cannot be loaded, the old one stays."""
+    from tokenmill.checkpoint.folder import portable_name
+    from tokenmill_jobs.admin_job import send_order
+    from tokenmill_jobs.console import print_result
+
+    print_result(send_order(url, admin_key, "promote", model=portable_name(model)), as_json)
+
+
+def rollback(url: Url = _LOCAL_SERVICE, admin_key: AdminKey = None, as_json: Json = False) -> None:
+    """Return a running service to the model that it had before."""
+    from tokenmill_jobs.admin_job import send_order
+    from tokenmill_jobs.console import print_result
+
+    print_result(send_order(url, admin_key, "rollback"), as_json)
 
 
 def export(

@@ -40,9 +40,10 @@ def run(
     """Run a recipe from text to a model, skipping stages whose inputs are unchanged."""
     from tokenmill_jobs.config_files import load_config
     from tokenmill_jobs.console import print_result
+    from tokenmill_jobs.endpoint import Endpoint
     from tokenmill_jobs.launcher import Launcher
     from tokenmill_jobs.recipe import run_recipe
-    from tokenmill_jobs.serve_job import Endpoint, running_service, serve_until_stopped
+    from tokenmill_jobs.serve_job import running_service, serve_until_stopped
 
     config, endpoint = load_config(recipe, overrides or []), Endpoint(host, port, api_keys or ())
     if serve:

@@ -33,6 +33,11 @@ def find_model(name: str, weights: bool = True) -> Location:
     return _download(name, _SMALL_FILES + (_WEIGHT_FILES if weights else []))
 
 
+def portable_name(name: str) -> str:
+    """A MODEL as a process in another directory must name it."""
+    return str(Location.of(name)) if Location.of(name).is_folder() else name
+
+
 def _download(hub_id: str, patterns: list[str]) -> Location:
     import huggingface_hub
 

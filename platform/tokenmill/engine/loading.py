@@ -1,5 +1,6 @@
 """Makes an engine from a model folder: picks the kernels, and sizes the cache to what is left."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,13 +11,12 @@ from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.lookup import PromptLookup
 from tokenmill.engine.options import EngineOptions
-from tokenmill.engine.request import SamplingParams
 from tokenmill.engine.runner import kv_like
 from tokenmill.engine.shard_group import ShardGroup
 from tokenmill.engine.sharding import check_shardable, load_shard
 from tokenmill.engine.speculation import Drafter
 from tokenmill.engine.tensor_parallel import lead
-from tokenmill.errors import UserError
+from tokenmill.errors import TooLittleMemory, UserError
 from tokenmill.kernels.choice import kernels_for
 from tokenmill.kernels.interface import BLOCK_TOKENS
 from tokenmill.machine import available_cores, available_memory
@@ -47,7 +47,17 @@ def check_loadable(model: ModelFolder, options: EngineOptions) -> ModelFolder | 
     return draft
 
 
-def load_engine(model: ModelFolder, options: EngineOptions | None = None) -> Engine:
+def free_memory(options: EngineOptions) -> float:
+    """The bytes that one rank of an engine may take now."""
+    if options.uses_gpu(torch.cuda.device_count()):
+        return torch.cuda.mem_get_info()[0] - _GPU_WORKSPACE
+    return available_memory() * options.memory_share / options.tensor_parallel
+
+
+def load_engine(
+    model: ModelFolder, options: EngineOptions | None = None, memory: float | None = None
+) -> Engine:
+    """The cache is sized for `memory` bytes, by default those that are free."""
     options = options or EngineOptions()
     draft, ranks = check_loadable(model, options), options.tensor_parallel
     device = "cuda" if options.uses_gpu(torch.cuda.device_count()) else "cpu"
@@ -57,7 +67,7 @@ def load_engine(model: ModelFolder, options: EngineOptions | None = None) -> Eng
 
     decoders = [load_shard(model, kernels, group)]
     decoders += [load_shard(draft, kernels, ShardGroup(0, 1))] if draft else []
-    blocks = -(-_kv_tokens(decoders, options) // BLOCK_TOKENS)
+    blocks = -(-_kv_tokens(decoders, options, memory) // BLOCK_TOKENS)
 
     drafter: Drafter | None = None
     if draft:
@@ -71,20 +81,16 @@ def load_engine(model: ModelFolder, options: EngineOptions | None = None) -> Eng
     )
     if ranks > 1:
         lead(engine.runner, group, model, blocks, options)
-    engine.generate([[0]], SamplingParams(max_tokens=1))  # packs and compiles what is left
+    (score,) = engine.score([0, 0])  # which also packs and compiles what is left
+    if not math.isfinite(score.logprob):
+        raise UserError(f"{model.source} gives {score.logprob}: its weights have diverged")
     return engine
 
 
-def _kv_tokens(decoders: Sequence[Decoder], options: EngineOptions) -> int:
+def _kv_tokens(decoders: Sequence[Decoder], options: EngineOptions, memory: float | None) -> int:
     like, context = kv_like(decoders[0], options), decoders[0].config.context
     weights = sum(_packed_bytes(decoder, options) for decoder in decoders)
-    if like.is_cuda:
-        free, share = torch.cuda.mem_get_info(like.device)[0] - _GPU_WORKSPACE, _GPU_SHARE
-    else:
-        free, share = (
-            available_memory() * options.memory_share / options.tensor_parallel,
-            _CPU_SHARE,
-        )
+    free, share = free_memory(options), _GPU_SHARE if like.is_cuda else _CPU_SHARE
     scale_bytes = 0 if like.is_floating_point() else 4
     per_token = sum(
         2 * config.layers * config.kv_heads * (config.head_dim * like.itemsize + scale_bytes)
@@ -92,16 +98,20 @@ def _kv_tokens(decoders: Sequence[Decoder], options: EngineOptions) -> int:
     )
     fitting = max(int((free - weights) / per_token), 0)
     if options.kv_tokens and options.kv_tokens > fitting:
-        raise UserError(f"kv_tokens: only {fitting:,} fit in the memory that the weights leave")
+        raise TooLittleMemory(
+            f"kv_tokens: only {fitting:,} fit in the memory that the weights leave"
+        )
     if options.kv_tokens:
         return options.kv_tokens
-    tokens = int(share * fitting)
-    if tokens < min(context, _LEAST_KV_TOKENS):
-        raise UserError(
+    tokens = min(
+        int(share * ((memory or free) - weights) / per_token), options.max_sequences * context
+    )
+    if not min(context, _LEAST_KV_TOKENS) <= tokens <= fitting:
+        raise TooLittleMemory(
             f"the weights take {weights / 1e9:.1f} GB, which leaves too little memory for a KV "
             "cache: free some, or use --quantize or --tensor-parallel"
         )
-    return min(tokens, options.max_sequences * context)
+    return tokens
 
 
 def _packed_bytes(decoder: Decoder, options: EngineOptions) -> float:

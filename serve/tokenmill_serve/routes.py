@@ -1,0 +1,132 @@
+"""The routes that use the model. Templates and tokenizing are kept out of the engine's process."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from tokenmill_serve.answers import Reply
+from tokenmill_serve.backend import Backend, Order, Progress, Superseded
+from tokenmill_serve.connections import EventStream, Parsed, unless_hung_up, with_body
+from tokenmill_serve.errors import status_of
+from tokenmill_serve.metrics import Metrics
+from tokenmill_serve.orders import OrderWriter
+from tokenmill_serve.protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from tokenmill_serve.releases import Releases
+from tokenmill_serve.replies import ChatReply, CompletionReply
+from tokenmill_serve.responses_protocol import ResponsesBody
+from tokenmill_serve.responses_reply import ResponsesReply
+from tokenmill_serve.settings import ServiceSettings
+
+
+class Routes:
+    def __init__(
+        self, settings: ServiceSettings, releases: Releases, backend: Backend, metrics: Metrics
+    ) -> None:
+        self._releases, self._backend, self._metrics = releases, backend, metrics
+        self._name, self._created = settings.name, int(time.time())
+        self._open_choices, self._most_choices = 0, settings.max_requests
+
+    async def models(self) -> Response:
+        return JSONResponse({"object": "list", "data": [self._described()]})
+
+    async def model(self, name: str) -> Response:
+        if name != self._name:
+            raise HTTPException(404, f"this server has only the model {self._name}")
+        return JSONResponse(self._described())
+
+    async def completions(self, request: Request) -> Response:
+        def prepare(body: CompletionBody, writer: OrderWriter) -> Reply:
+            return CompletionReply(
+                writer.completion(body), self._name, body, writer.model.tokenizer
+            )
+
+        return await self._serve(request, CompletionBody, prepare)
+
+    async def chat(self, request: Request) -> Response:
+        def prepare(body: ChatBody, writer: OrderWriter) -> Reply:
+            return ChatReply(writer.chat(body), self._name, body, writer.model.tokenizer)
+
+        return await self._serve(request, ChatBody, prepare)
+
+    async def responses(self, request: Request) -> Response:
+        def prepare(body: ResponsesBody, writer: OrderWriter) -> Reply:
+            return ResponsesReply(writer.chat(body.as_chat()), self._name, body)
+
+        return await self._serve(request, ResponsesBody, prepare)
+
+    async def tokenize(self, request: Request) -> Response:
+        def encode(body: TokenizeBody) -> Response:
+            writer = self._releases.current.writer
+            if body.messages:
+                tokens = writer.encode_chat(body.messages, body.tools, body.add_generation_prompt)
+            else:
+                tokens = writer.encode(body.prompt) if body.prompt else []
+            context = writer.model.config.context
+            return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": context})
+
+        return await with_body(request, TokenizeBody, encode)
+
+    async def detokenize(self, request: Request) -> Response:
+        def decode(body: DetokenizeBody) -> Response:
+            return JSONResponse({"prompt": self._releases.current.writer.decode(body.tokens)})
+
+        return await with_body(request, DetokenizeBody, decode)
+
+    def _described(self) -> dict[str, Any]:
+        version, writer = self._releases.current
+        return {
+            "id": self._name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "tokenmill",
+            "version": version.name,
+            "max_model_len": writer.model.config.context,
+        }
+
+    async def _serve(
+        self, request: Request, kind: type[Parsed], prepare: Callable[[Parsed, OrderWriter], Reply]
+    ) -> Response:
+        def for_current(body: Parsed) -> tuple[Parsed, Reply]:
+            return body, prepare(body, self._releases.current.writer)
+
+        async def answer(body: Parsed, reply: Reply) -> Response:
+            while True:
+                with contextlib.suppress(Superseded):
+                    return await self._answer(reply)
+                # The new version may have another tokenizer or template.
+                _, reply = await asyncio.to_thread(for_current, body)
+
+        return await unless_hung_up(request, answer(*await with_body(request, kind, for_current)))
+
+    async def _answer(self, reply: Reply) -> Response:
+        progress = self._generate(reply.order)
+        first = await anext(progress)  # before the status goes out, so a refusal can be a 4xx
+        if reply.order.stream:
+            return EventStream(reply.stream(first, progress), progress)
+        await progress.aclose()
+        if reply.order.alternatives is None:
+            return JSONResponse(reply.whole(first))
+        return await asyncio.to_thread(lambda: JSONResponse(reply.whole(first)))  # it may be large
+
+    async def _generate(self, order: Order) -> AsyncGenerator[Progress, None]:
+        if self._open_choices and self._open_choices + order.choices > self._most_choices:
+            raise HTTPException(429, "the server is full: try again shortly", {"Retry-After": "1"})
+        self._open_choices += order.choices
+        began, before = time.monotonic(), None
+        try:
+            async with contextlib.aclosing(self._backend.generate(order)) as source:
+                async for progress in source:
+                    self._metrics.count(order, before, progress, time.monotonic() - began)
+                    yield (before := progress)
+        except Exception as error:
+            if before:  # no status will tell of this one
+                self._metrics.errors.labels(status_of(error)).inc()
+            raise
+        finally:
+            self._open_choices -= order.choices
