@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint wheel lock
+.PHONY: install demo test test-clients lint wheel lock
 
 install: $(INSTALLED)
 
@@ -16,6 +16,11 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# These need Chromium on the PATH, and take too long to install for every run of the suite.
+test-clients: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,clients]'
+	$(BIN)/pytest tests/clients
 
 lint: install
 	$(BIN)/ruff check .

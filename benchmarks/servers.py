@@ -22,8 +22,14 @@ class Server:
     def __init__(self, process, port):
         self.url, self._root = f"http://127.0.0.1:{port}", psutil.Process(process.pid)
 
-    def send_all(self, method):
-        for process in [self._root, *self._root.children(recursive=True)]:
+    def processes(self):
+        return [self._root, *self._root.children(recursive=True)]
+
+    def private_memory(self):
+        return sum(process.memory_full_info().uss for process in self.processes())
+
+    def each(self, method):
+        for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 method(process)
 
@@ -33,10 +39,10 @@ class Server:
 
     @contextlib.contextmanager
     def awake(self):
-        self.send_all(psutil.Process.resume)
+        self.each(psutil.Process.resume)
         time.sleep(0.3)  # for the timers that fell due meanwhile
         yield self.url
-        self.send_all(psutil.Process.suspend)
+        self.each(psutil.Process.suspend)
 
 
 @contextlib.contextmanager
@@ -52,11 +58,11 @@ def _running(*command):
                         log.seek(0)
                         sys.exit(f"{command} did not start:\n{log.read()[-3000:]}")
                     time.sleep(0.2)
-                server.send_all(psutil.Process.suspend)
+                server.each(psutil.Process.suspend)
                 yield server
             finally:
                 if process.poll() is None:
-                    server.send_all(psutil.Process.resume)
+                    server.each(psutil.Process.resume)
                     process.terminate()
 
 

@@ -2,11 +2,14 @@
 
 import http.client
 import json
+import logging
 import urllib.parse
 from typing import Any
 
 from tokenmill.errors import JobFailed, UserError
 from tokenmill_jobs.endpoint import admin_key_file
+
+log = logging.getLogger(__name__)
 
 
 def send_order(url: str, key: str | None, action: str, **body: str) -> dict[str, Any]:
@@ -26,6 +29,8 @@ def send_order(url: str, key: str | None, action: str, **body: str) -> dict[str,
         with connection.getresponse() as response:
             answer = json.load(response)
         if response.status == 200:
+            if run := answer["paused_run"]:
+                log.warning("Following is paused. To resume it: tokenmill promote %s", run)
             return {"version": answer["name"], "source": answer["source"]}
         message = answer["error"]["message"]
     except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError) as error:

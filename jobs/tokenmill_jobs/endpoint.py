@@ -42,7 +42,7 @@ class Endpoint:
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
             family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
             is_private = ipaddress.ip_address(address[0]).is_loopback
-            if not (is_private or any(self.api_keys) or self.allow_open):
+            if not (is_private or self.api_keys or self.allow_open):
                 raise UserError(
                     f"other machines can reach {self.host}: add --api-key, or --allow-open"
                 )

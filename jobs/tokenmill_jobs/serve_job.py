@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 import time
 from collections.abc import Iterator
 
@@ -43,7 +42,7 @@ def running_service(
     file = Location.of(
         state or state_folder() / f"serve-{endpoint.port}-{fingerprint(named)[:12]}.json"
     )
-    folder = _first_model(model, file)
+    folder = _first_model(model, file, follow)
     if draft := check_loadable(folder, engine):
         engine = engine.model_copy(update={"speculate": draft.source})
     log.info("Starting the service")
@@ -54,7 +53,7 @@ def running_service(
         name=Location.of(model).name if Location.of(model).is_folder() else model,
         state=str(file),
         admin_digest=key_digest(endpoint.make_admin_key()),
-        key_digests=tuple(key_digest(key) for key in endpoint.api_keys if key),
+        key_digests=tuple(key_digest(key) for key in endpoint.api_keys),
         max_requests=endpoint.max_requests or 8 * engine.max_sequences * scaling.most,
         follow_seconds=_FOLLOW_SECONDS if follow else None,
         scaling=scaling,
@@ -65,8 +64,11 @@ def running_service(
         yield
 
 
-def _first_model(model: str, state: Location) -> ModelFolder:
+def _first_model(model: str, state: Location, follow: bool) -> ModelFolder:
     history = History.read(state)
+    if follow and history.sources and not history.pinned:
+        with contextlib.suppress(UserError):  # it is known to be good, and a newer one may not be
+            return ModelFolder.open(history.sources[-1])
     if not (history.pinned and history.sources):
         return ModelFolder.open(model)
     log.warning("Serving %s, as an operator chose. To undo: promote %s", history.sources[-1], model)
@@ -115,33 +117,31 @@ def _deployed(
     from tokenmill_serve.listener import listening
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    board_of(settings).post_wish(Wish(current=first))
-    engines = engine_replicas(settings, resources)
+    board, application = board_of(settings), engine_replicas(settings, resources)
+    board.post_wish(Wish(current=first))
     serve.start(
         "Disabled" if embedded else "EveryNode",
         {"host": endpoint.host, "port": endpoint.port},
         logging_config={"enable_access_log": False},
     )
-    try:
+    with contextlib.ExitStack() as stack:
+        if not embedded:  # a cluster outlives us
+            stack.callback(board.clear)
+            stack.enter_context(contextlib.suppress(TimeoutError))  # Serve waits a minute
+            stack.callback(serve.delete, _APPLICATION)
+            application = with_front(settings, application)
+        try:
+            handle = serve.run(
+                application, name=_APPLICATION, route_prefix=None if embedded else "/"
+            )
+        except RuntimeError as error:
+            raise JobFailed(f"the service did not start:\n{error}") from None
+        for report in board.reports().values():
+            if report.failure and not report.can_serve:
+                raise UserError(f"{first.source} cannot be served: {report.failure[1]}")
         if embedded:
-            handle = serve.run(engines, name=_APPLICATION, route_prefix=None)
-        else:
-            serve.run(with_front(settings, engines), name=_APPLICATION)
-    except RuntimeError as error:
-        if mistake := re.search(
-            r"tokenmill.errors.(?:UserError|TooLittleMemory|DamagedFile): (.*)", str(error)
-        ):
-            raise UserError(mistake[1]) from None  # Serve passes on only the replica's traceback
-        raise JobFailed(f"the service did not start:\n{error}") from None
-    if embedded:
-        with listening(front_app(settings, handle), endpoint.listen()):
-            yield
-        return
-    try:
+            stack.enter_context(listening(front_app(settings, handle), endpoint.listen()))
         yield
-    finally:
-        with contextlib.suppress(TimeoutError):  # Serve waits a minute
-            serve.delete(_APPLICATION)
 
 
 def serve_until_stopped(service: contextlib.AbstractContextManager[None]) -> None:

@@ -14,7 +14,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from tokenmill_serve.backend import Backend
-from tokenmill_serve.board import Board
+from tokenmill_serve.board import Board, Version
 from tokenmill_serve.connections import Outcomes, key_check, with_body
 from tokenmill_serve.errors import error_response
 from tokenmill_serve.metrics import Metrics
@@ -40,11 +40,12 @@ def create_app(settings: ServiceSettings, board: Board, backend: Backend) -> Fas
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        seconds = settings.follow_seconds
-        following = asyncio.create_task(releases.follow(seconds)) if seconds else None
+        tasks = [asyncio.create_task(_listen_to(board))]
+        if settings.follow_seconds:
+            tasks.append(asyncio.create_task(releases.follow(settings.follow_seconds)))
         yield
-        if following:
-            following.cancel()
+        for task in tasks:
+            task.cancel()
 
     app = FastAPI(
         title="tokenmill",
@@ -59,7 +60,8 @@ def create_app(settings: ServiceSettings, board: Board, backend: Backend) -> Fas
     @app.get("/health")
     async def health() -> Response:
         """It wakes no replica. A service that may scale to zero can answer without one."""
-        if settings.scaling.least and not board.reports():
+        able = [report.can_serve for report in board.reports().values()]
+        if not any(able) and (able or settings.scaling.least):
             raise HTTPException(503, "no engine is ready")
         return JSONResponse({"status": "ok"})
 
@@ -73,12 +75,21 @@ def create_app(settings: ServiceSettings, board: Board, backend: Backend) -> Fas
     schemas = _add_model_routes(keyed, Routes(settings, releases, backend, metrics))
     app.include_router(keyed)
     app.include_router(_admin_routes(settings, releases), include_in_schema=False)
-    app.openapi()["components"]["schemas"] |= schemas
+    described = app.openapi()
+    described["components"]["schemas"] |= schemas
+    app.openapi = lambda: described  # type: ignore[method-assign]
     for name, language in _PAGE.items():
         text = Path(__file__).with_name("page").joinpath(name).read_bytes()
         path = "/" + name.removesuffix("index.html")
         app.add_route(path, _constant(text, f"text/{language}"), include_in_schema=False)
     return app
+
+
+async def _listen_to(board: Board) -> None:
+    """A replica is known to be dead only by its silence."""
+    while True:
+        board.reports()
+        await asyncio.sleep(2)
 
 
 def _constant(text: bytes, media_type: str) -> Any:
@@ -115,14 +126,17 @@ def _add_model_routes(router: APIRouter, routes: Routes) -> dict[str, Any]:
 def _admin_routes(settings: ServiceSettings, releases: Releases) -> APIRouter:
     router = APIRouter(dependencies=[Depends(key_check([settings.admin_digest], "admin"))])
 
+    def outcome(version: Version) -> Response:
+        return JSONResponse(version.model_dump() | {"paused_run": releases.paused_run})
+
     # Shielded: a change goes on if the operator's connection drops.
     @router.post("/admin/promote")
     async def promote(request: Request) -> Response:
         name = await with_body(request, _Promotion, lambda body: body.model)
-        return JSONResponse((await asyncio.shield(releases.promote(name))).model_dump())
+        return outcome(await asyncio.shield(releases.promote(name)))
 
     @router.post("/admin/rollback")
     async def roll_back() -> Response:
-        return JSONResponse((await asyncio.shield(releases.roll_back())).model_dump())
+        return outcome(await asyncio.shield(releases.roll_back()))
 
     return router

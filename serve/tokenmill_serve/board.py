@@ -15,6 +15,7 @@ from tokenmill.checkpoint.manifest import CHECKPOINTS
 
 _WISH, _REPORT = "wish", "report/"
 _SILENT_SECONDS = 8
+LOAD_SECONDS = 1800
 
 
 class Version(BaseModel):
@@ -27,7 +28,8 @@ class Version(BaseModel):
     def of(model: ModelFolder) -> "Version":
         location = model.location
         if str(location) != model.source:  # from the Hub, where a folder is named for its commit
-            return Version(source=model.source, name=f"{model.source}@{location.name[:12]}")
+            hub = model.source.partition("@")[0]
+            return Version(source=f"{hub}@{location.name}", name=f"{hub}@{location.name[:12]}")
         run = f"{location.parent.parent.name}/" if location.parent.name == CHECKPOINTS else ""
         contents = model.weights_fingerprint(), model.tokenizer.fingerprint, repr(model.config)
         digest = fingerprint(contents, model.tokenizer.chat_template, sorted(model.stop_tokens))
@@ -44,6 +46,7 @@ class Report(BaseModel):
     beat: int  # rises for as long as the replica lives
     versions: list[Version]
     failure: tuple[str, str] | None  # an attempt, and why its version could not be loaded
+    can_serve: bool  # unless that failure was of the version in service
     running: int
     waiting: int
     kv_used: float  # a share of the cache
@@ -67,6 +70,9 @@ class Board:
             self._entries[_REPORT + replica] = report.model_dump_json().encode()
         else:
             self._entries.pop(_REPORT + replica, None)
+
+    def clear(self) -> None:
+        self._entries.clear()
 
     def reports(self) -> dict[str, Report]:
         """Of the replicas that are alive."""

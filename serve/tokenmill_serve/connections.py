@@ -79,6 +79,8 @@ async def with_body(request: Request, kind: type[Parsed], work: Callable[[Parsed
         try:
             body = kind.model_validate_json(raw)
         except ValidationError as error:
+            if error.error_count() > 1000:  # listing them would hold the GIL for seconds
+                raise UserError(f"the body has {error.error_count():,} mistakes") from None
             raise UserError(describe_invalid(error.errors()[:5])) from None
         return work(body)
 

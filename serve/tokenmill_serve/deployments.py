@@ -43,6 +43,7 @@ class EngineReplica:
         _keep_listeners_private()
         name = serve.get_replica_context().replica_id.unique_id
         self._replica = Replica(name, settings.engine, board_of(settings))
+        await self._replica.start()
         self._running = asyncio.create_task(self._replica.run())
 
     async def generate(self, order: Order) -> AsyncGenerator[Progress, None]:

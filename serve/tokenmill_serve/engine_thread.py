@@ -7,6 +7,7 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from tokenmill.checkpoint.folder import ModelFolder
@@ -20,6 +21,7 @@ from tokenmill_serve.choices import Choices
 # more streams, the longer. All go out together, while those processes' code is in cache.
 _SECONDS_PER_STREAM, _MIN_SECONDS, _MAX_SECONDS = 0.015, 0.05, 0.25
 STUCK_SECONDS = 300  # for one step
+_COMPILERS = ThreadPoolExecutor(2, "grammars")
 
 
 @dataclass(eq=False)
@@ -68,12 +70,12 @@ class EngineThread:
             self.orders -= 1
 
     async def _generate(self, order: Order) -> AsyncGenerator[Progress, None]:
-        matcher = None
+        loop, matcher = asyncio.get_running_loop(), None
         if order.grammar:
-            matcher = await asyncio.to_thread(self._grammars.compile, order.grammar)
+            matcher = await loop.run_in_executor(_COMPILERS, self._grammars.compile, order.grammar)
         settings = order.params, order.alternatives, order.score_prompt, matcher
         requests = [r for prompt in order.prompts for r in self.engine.requests(prompt, *settings)]
-        choices, loop = Choices(order, requests, self._tokenizer), asyncio.get_running_loop()
+        choices = Choices(order, requests, self._tokenizer)
         arrivals: asyncio.Queue[list[Output] | Exception] = asyncio.Queue()
         listener = _Listener(
             lambda item: loop.call_soon_threadsafe(arrivals.put_nowait, item),

@@ -1,6 +1,7 @@
 """Turns request bodies into orders: renders chats, tokenizes, and writes grammars."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,21 +23,20 @@ from tokenmill_serve.protocol import (
 )
 
 _MAX_GRAMMAR_CHARACTERS = 256 << 10
+_SLICE = 1 << 16
+_MAX_LOGPROBS = 2_000_000
 _MAX_PROMPT_TOKENS = 1 << 22  # over all choices, each of which has its own copy
 
 
 class OrderWriter:
     def __init__(self, model: ModelFolder, version: Version) -> None:
         self.model, self._tokenizer, self._version = model, model.tokenizer, version
-        # No text longer than this fits the context, so it can be refused without tokenizing.
-        longest_token = max(map(len, model.tokenizer.backend.get_vocab()))
-        self._max_characters = model.config.context * longest_token
 
     def completion(self, body: CompletionBody) -> Order:
         prompts = [self.encode(p) if isinstance(p, str) else p for p in body.prompt]
         grammar = f"start: {rule}" if (rule := body.rule()) else None
-        return self._order(body, prompts, grammar)._replace(
-            alternatives=body.logprobs, score_prompt=body.echo
+        return self._order(
+            body, prompts, grammar=grammar, alternatives=body.logprobs, score_prompt=body.echo
         )
 
     def chat(self, body: ChatBody) -> Order:
@@ -47,21 +47,22 @@ class OrderWriter:
             required = body.tool_choice != "auto"
             grammar = call_grammar(self._tokenizer, tools, required, several, rule)
         prompt = self.encode_chat(body.messages, body.tools if tools else [], True)
-        return self._order(body, [prompt], grammar)._replace(
-            alternatives=body.top_logprobs if body.logprobs else None, has_tools=bool(tools)
+        alternatives = body.top_logprobs if body.logprobs else None
+        return self._order(
+            body, [prompt], grammar=grammar, alternatives=alternatives, has_tools=bool(tools)
         )
 
     def encode(self, text: str) -> list[int]:
-        self._check_size(len(text))
+        self._check_size(text)
         return self._tokenizer.encode_prompt(text)
 
     def encode_chat(
         self, messages: Sequence[ChatMessage], tools: Sequence[Tool], prompt_reply: bool
     ) -> list[int]:
-        turns, described = list(map(_turn, messages)), _plain(tools)
-        calls = [call.function.arguments for message in messages for call in message.tool_calls]
-        texts = [*(turn.content for turn in turns), *calls, *map(str, described)]
-        self._check_size(sum(map(len, texts)))
+        turns, described = list(map(_turn, _with_results_in_order(messages))), _plain(tools)
+        self._check_size(
+            "\n".join(map(str, [*described, *(t.content for t in turns), *_calls(turns)]))
+        )
         return self._renderer.encode(turns, prompt_reply, described).ids
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -73,16 +74,27 @@ class OrderWriter:
     def _renderer(self) -> ChatRenderer:
         return ChatRenderer(self._tokenizer)
 
-    def _check_size(self, characters: int) -> None:
-        if characters > self._max_characters:
-            limit = self.model.config.context
-            raise UserError(f"the prompt is far over the limit of {limit} tokens: shorten it")
+    def _check_size(self, text: str) -> None:
+        """Counts a slice at a time, so that a text far too long costs little."""
+        limit, count = self.model.config.context, 0
+        for start in range(0, len(text) if len(text) > 2 * limit else 0, _SLICE):
+            count += len(self._tokenizer.encode_prompt(text[start : start + _SLICE]))
+            if count > 2 * limit:
+                raise UserError(f"the prompt is far over the limit of {limit} tokens: shorten it")
 
-    def _order(self, body: GenerationBody, prompts: list[list[int]], grammar: str | None) -> Order:
-        order = Order(
-            self._version, prompts, body.sampling(), body.stream, body.stop, grammar=grammar
-        )
-        if order.choices > MAX_CHOICES or body.n * sum(map(len, prompts)) > _MAX_PROMPT_TOKENS:
+    def _order(self, body: GenerationBody, prompts: list[list[int]], **extras: Any) -> Order:
+        order = Order(self._version, prompts, body.sampling(), body.stream, body.stop, **extras)
+        grammar, prompt_tokens = order.grammar, body.n * sum(map(len, prompts))
+        if order.alternatives is not None:
+            held = (
+                0 if body.stream else min(order.params.max_tokens or 0, self.model.config.context)
+            )
+            scored = order.score_prompt * prompt_tokens + order.choices * held
+            if scored * (1 + order.alternatives) > _MAX_LOGPROBS:
+                raise UserError(
+                    f"a reply may hold {_MAX_LOGPROBS:,} log-probabilities: ask for fewer"
+                )
+        if order.choices > MAX_CHOICES or prompt_tokens > _MAX_PROMPT_TOKENS:
             raise UserError(
                 f"a request may have {MAX_CHOICES} choices, with {_MAX_PROMPT_TOKENS:,} prompt "
                 "tokens in all: lower n, or send fewer prompts"
@@ -97,7 +109,27 @@ class OrderWriter:
 
 
 def _plain(tools: Sequence[Tool]) -> list[Json]:
-    return [tool.model_dump(exclude_none=True) for tool in tools]
+    return [tool.as_given for tool in tools]
+
+
+def _calls(turns: Sequence[Message]) -> list[Json]:
+    return [call for turn in turns if isinstance(turn, CallingMessage) for call in turn.tool_calls]
+
+
+def _with_results_in_order(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """A model sees no ids, so it pairs results with calls by their order."""
+    ordered: list[ChatMessage] = []
+    for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        if are_results:
+            places = {
+                call.id: n for n, call in enumerate(ordered[-1].tool_calls if ordered else [])
+            }
+            if any(message.tool_call_id not in places for message in run):
+                raise UserError("a tool's result must follow the call that its tool_call_id names")
+            run.sort(key=lambda message: places[message.tool_call_id])
+        ordered += run
+    return ordered
 
 
 def _turn(message: ChatMessage) -> Message:

@@ -1,8 +1,10 @@
 """OpenAI's request bodies. A parameter is honoured or refused by name, never ignored."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -18,8 +20,28 @@ from tokenmill.text.grammars import choice_rule, json_rule, regex_rule
 
 MAX_BODY_BYTES = 8 << 20
 MAX_CHOICES = 1024  # prompts times n
+_MAX_PATTERN = 8192
 
-Schema = dict[str, Any]
+
+def _check_values(value: Any) -> Any:
+    """llguidance compiles a pattern only when the answer reaches it, in quadratic memory."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("numbers must be finite")
+    if isinstance(value, dict):
+        patterns = [value.get("pattern"), *value]  # a key may be one of patternProperties
+        if any(isinstance(text, str) and len(text) > _MAX_PATTERN for text in patterns):
+            raise ValueError(f"a pattern or a key may have {_MAX_PATTERN} characters")
+    for part in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    ):
+        _check_values(part)
+    return value
+
+
+Schema = Annotated[dict[str, Any], AfterValidator(_check_values)]
+Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+Few = Field(max_length=4096, fail_fast=True)
 Alternatives = Annotated[int, Field(ge=0, le=20, strict=True)]
 Stop = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=256)]],
@@ -73,7 +95,7 @@ class ResponseFormat(Body):
 
 class StructuredOutputs(Body):
     json_: Schema | None = Field(default=None, alias="json")
-    regex: Annotated[str, Field(min_length=1)] | None = None
+    regex: Annotated[str, Field(min_length=1, max_length=_MAX_PATTERN)] | None = None
     choice: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = None
 
 
@@ -121,9 +143,7 @@ def _as_batch(prompt: Any) -> Any:
 class CompletionBody(GenerationBody):
     NEUTRAL: ClassVar[dict[str, Any]] = {**GenerationBody.NEUTRAL, "suffix": "", "tools": []}
 
-    prompt: Annotated[
-        list[str | list[StrictInt]], Field(max_length=MAX_CHOICES), BeforeValidator(_as_batch)
-    ]
+    prompt: Annotated[list[str | Tokens], Field(max_length=MAX_CHOICES), BeforeValidator(_as_batch)]
     max_tokens: NonNegativeInt | None = 16
     logprobs: Annotated[
         Alternatives | None, BeforeValidator(lambda value: None if value is False else value)
@@ -139,7 +159,7 @@ class TextPart(Body):
 class _Function(Body):
     LABELS = ("strict",)
 
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+    name: ToolName
     description: str | None = None
     parameters: Schema | None = None
 
@@ -147,6 +167,19 @@ class _Function(Body):
 class Tool(Body):
     type: Literal["function"]
     function: _Function
+    _given: Schema
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_given(cls, given: Any, validate: Any) -> Any:
+        tool = validate(given)
+        tool._given = given
+        return tool
+
+    @property
+    def as_given(self) -> Schema:
+        """A chat template writes out every key, in the client's order."""
+        return self._given
 
 
 class _NamedChoice(Body):
@@ -157,13 +190,14 @@ class _NamedChoice(Body):
 class _Called(Body):
     LABELS = ("parsed_arguments",)
 
-    name: str
+    name: ToolName
     arguments: str
 
 
 class _Call(Body):
-    LABELS = ("id", "index")
+    LABELS = ("index",)
 
+    id: str = ""
     type: Literal["function"] = "function"
     function: _Called
 
@@ -173,8 +207,8 @@ class ChatMessage(Body):
     LABELS = ("parsed",)
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
-    tool_calls: list[_Call] = []
+    content: str | Annotated[list[TextPart], Few] = ""
+    tool_calls: Annotated[list[_Call], Few] = []
     tool_call_id: str = ""
     name: str = ""
 
@@ -241,4 +275,4 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     model: str = ""
-    tokens: list[StrictInt]
+    tokens: Tokens

@@ -16,7 +16,7 @@ from tokenmill_serve.balance import PrefixHomes
 
 _SMALL_PROMPT = 200_000
 _DEATHS = 2  # an order may be what kills them, so it is not passed to every replica in turn
-_PATIENCE_SECONDS = 600
+_PATIENCE_SECONDS = 60
 
 
 class RayEntries(MutableMapping[str, bytes]):

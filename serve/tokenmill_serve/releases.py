@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 import uuid
 from typing import NamedTuple
 
@@ -11,13 +12,13 @@ from tokenmill.checkpoint.folder import ModelFolder, find_model
 from tokenmill.errors import DamagedFile, UserError
 from tokenmill.storage import Location
 from tokenmill_serve.backend import Backend
-from tokenmill_serve.board import Board, Version, Wish
+from tokenmill_serve.board import LOAD_SECONDS, Board, Version, Wish
 from tokenmill_serve.orders import OrderWriter
 from tokenmill_serve.settings import ServiceSettings
 
 log = logging.getLogger(__name__)
 
-_LOAD_SECONDS = 1800
+_FIRST_RETRY_SECONDS = 60
 _REMEMBERED = 100
 
 
@@ -73,15 +74,26 @@ class Releases:
 
     async def roll_back(self) -> Version:
         async with self._changing:
-            if len(self._history.sources) < 2:
-                raise UserError("no earlier version is on record: use `tokenmill promote`")
             sources = self._history.sources[:-1]
-            release = await asyncio.to_thread(Release.open, sources[-1])
-            await self._switch(release, History(sources=sources, pinned=True))
-            return release.version
+            while sources:
+                try:
+                    release = await asyncio.to_thread(Release.open, sources[-1])
+                except UserError as error:  # a run keeps only its last checkpoints
+                    log.warning("Passing over %s: %s", sources.pop(), error)
+                else:
+                    await self._switch(release, History(sources=sources, pinned=True))
+                    return release.version
+            raise UserError("no earlier version is left: use `tokenmill promote`")
+
+    @property
+    def paused_run(self) -> str | None:
+        """The run that would be followed, were it not for an operator's choice."""
+        return (
+            self._settings.model if self._settings.follow_seconds and self._history.pinned else None
+        )
 
     async def follow(self, seconds: float) -> None:
-        refused = None
+        tried, retry_at, pause = None, 0.0, _FIRST_RETRY_SECONDS
         while True:
             await asyncio.sleep(seconds)
             async with self._changing:
@@ -89,21 +101,24 @@ class Releases:
                     continue
                 try:
                     newest = str(await asyncio.to_thread(find_model, self._settings.model))
-                    if newest not in (refused, self.current.version.source):
-                        refused, release = newest, await asyncio.to_thread(Release.open, newest)
+                    is_due = newest != tried or time.monotonic() > retry_at
+                    if is_due and newest != self.current.version.source:
+                        pause = 2 * pause if newest == tried else _FIRST_RETRY_SECONDS
+                        tried, retry_at = newest, time.monotonic() + pause
+                        release = await asyncio.to_thread(Release.open, newest)
                         await self._switch(release, History(sources=self._history.then(newest)))
                 except Exception as error:
                     log.warning("Still serving %s: %s", self.current.version.name, error)
 
     async def _switch(self, release: Release, history: History) -> None:
         try:
-            async with asyncio.timeout(_LOAD_SECONDS):
+            async with asyncio.timeout(LOAD_SECONDS):
                 await self._until_loaded(release.version, self._post(release.version))
             await asyncio.to_thread(self._file.write_json, history.model_dump())
             self.current, self._history = release, history
             log.info("Now serving %s", release.version.name)
         except TimeoutError:
-            raise UserError(f"the replicas did not load it in {_LOAD_SECONDS} seconds") from None
+            raise UserError(f"the replicas did not load it in {LOAD_SECONDS} seconds") from None
         except OSError as error:
             raise UserError(
                 f"cannot record the choice in {self._file} ({error}): see --state"

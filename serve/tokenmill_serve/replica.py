@@ -5,33 +5,40 @@ import contextlib
 import gc
 import itertools
 import logging
+import math
+import time
 from collections.abc import AsyncGenerator
 
 import torch
 
 from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.engine.engine import Engine
 from tokenmill.engine.loading import free_memory, load_engine
 from tokenmill.engine.options import EngineOptions
 from tokenmill.errors import TooLittleMemory, UserError
 from tokenmill_serve.backend import NotBegun, Order, Progress, Superseded
-from tokenmill_serve.board import Board, Report, Version, Wish
+from tokenmill_serve.board import LOAD_SECONDS, Board, Report, Version, Wish
 from tokenmill_serve.engine_thread import EngineThread
 
 log = logging.getLogger(__name__)
 
-_BEAT_SECONDS = 0.5
+_BEAT_SECONDS, _RETRY_SECONDS = 0.5, 15
 
 
 class Replica:
     def __init__(self, name: str, options: EngineOptions, board: Board) -> None:
         self._name, self._options, self._board = name, options, board
-        self._memory = free_memory(options)  # each engine is sized as if it were alone
+        self._memory = 0.0  # what was free with no engine. Each is sized as if it were alone
         self._wish, self._beats = board.wish(), itertools.count()
-        self._engines = {self._wish.current: self._load(self._wish.current)}
+        self._engines: dict[Version, EngineThread] = {}
         self._draining: list[EngineThread] = []
         self._failure: tuple[str, str] | None = None
-        self._retired_preemptions = 0
-        self._post()
+        self._unloadable: Version | None = None
+        self._retry_at, self._load_began, self._retired_preemptions = 0.0, math.inf, 0
+
+    async def start(self) -> None:
+        """It stays up without weights if it cannot load them, so that a promotion can mend that."""
+        await self._change(self._wish.model_copy(update={"candidate": None}))
 
     async def run(self) -> None:
         """Keeps to the front's wish. It goes on reporting while it loads."""
@@ -52,6 +59,10 @@ class Replica:
             if order.version != wish.current:
                 raise Superseded
             self.check_health()
+            if not self._can_serve():
+                raise NotBegun(
+                    f"no replica can load the model: {self._failure and self._failure[1]}"
+                )
             await asyncio.sleep(0.1)
         async with contextlib.aclosing(self._engines[order.version].generate(order)) as source:
             async for progress in source:
@@ -63,8 +74,8 @@ class Replica:
     def check_health(self) -> None:
         for engine in [*self._engines.values(), *self._draining]:
             engine.check()
-        if self._failure and self._failure[0] == self._wish.attempt and not self._wish.candidate:
-            raise NotBegun(f"the version in service cannot be loaded: {self._failure[1]}")
+        if time.monotonic() - self._load_began > LOAD_SECONDS and not self._engines:
+            raise NotBegun(f"loading has taken over {LOAD_SECONDS} seconds")
 
     def report(self) -> Report:
         schedulers = [e.engine.scheduler for e in [*self._engines.values(), *self._draining]]
@@ -79,12 +90,16 @@ class Replica:
             beat=next(self._beats),
             versions=list(self._engines),
             failure=self._failure,
+            can_serve=self._can_serve(),
             running=sum(len(s.running) for s in schedulers),
             waiting=sum(len(s.waiting) for s in schedulers),
             kv_used=max(used, default=0),
             kv_wanted=sum(used) + sum(awaited),
             preemptions=self._retired_preemptions + sum(s.preemptions for s in schedulers),
         )
+
+    def _can_serve(self) -> bool:
+        return self._wish.current != self._unloadable
 
     def _post(self) -> None:
         try:
@@ -97,23 +112,45 @@ class Replica:
     async def _change(self, wish: Wish) -> None:
         self._retire(self._engines.keys() - {wish.current, wish.candidate})
         wanted = wish.candidate or wish.current
-        if wanted in self._engines or (self._failure and self._failure[0] == wish.attempt):
+        failed = self._failure and self._failure[0] == wish.attempt
+        if wanted in self._engines or (
+            failed and (wish.candidate or time.monotonic() < self._retry_at)
+        ):
             return
+        self._load_began = time.monotonic()
         try:
-            self._engines[wanted] = await self._make_room_and_load(wanted)
+            self._engines[wanted], self._unloadable = await self._make_room_and_load(wanted), None
         except Exception as error:
             log.exception("Could not load %s", wanted.source)
             self._failure = wish.attempt, str(error) or type(error).__name__
+            self._unloadable = self._unloadable if wish.candidate else wanted
+        self._retry_at, self._load_began = time.monotonic() + _RETRY_SECONDS, math.inf
         self._post()
 
     async def _make_room_and_load(self, version: Version) -> EngineThread:
-        with contextlib.suppress(TooLittleMemory):
-            return await asyncio.to_thread(self._load, version)
+        model = await asyncio.to_thread(_open, version)
+        if self._engines or self._draining:
+            with contextlib.suppress(TooLittleMemory):
+                return EngineThread(await self._load(model, self._options), model)
+            await self._before_giving_up_engines(model)
         # New orders wait, while those that have begun finish on the old weights.
         while self._engines or self._draining:
             self._retire(set(self._engines))
             await asyncio.sleep(0.05)
-        return await asyncio.to_thread(self._load, version)
+        _release_memory()
+        self._memory = free_memory(self._options)
+        return EngineThread(await self._load(model, self._options), model)
+
+    async def _before_giving_up_engines(self, model: ModelFolder) -> None:
+        """Proves the new weights with a tiny cache, or else that the old ones could come back."""
+        try:
+            await self._load(model, self._options.model_copy(update={"kv_tokens": 1}))
+        except TooLittleMemory:
+            for version in list(self._engines):
+                await asyncio.to_thread(_open, version)
+
+    async def _load(self, model: ModelFolder, options: EngineOptions) -> Engine:
+        return await asyncio.to_thread(load_engine, model, options, self._memory)
 
     def _retire(self, versions: set[Version]) -> None:
         self._draining += [self._engines.pop(version) for version in versions]
@@ -123,11 +160,16 @@ class Replica:
             self._draining.remove(thread)
             self._retired_preemptions += thread.engine.scheduler.preemptions
             thread.close()
-        gc.collect()
-        torch.cuda.empty_cache()
+        _release_memory()
 
-    def _load(self, version: Version) -> EngineThread:
-        model = ModelFolder.open(version.source)
-        if Version.of(model) != version:
-            raise UserError(f"{version.source} has changed since it was chosen: promote it again")
-        return EngineThread(load_engine(model, self._options, self._memory), model)
+
+def _open(version: Version) -> ModelFolder:
+    model = ModelFolder.open(version.source)
+    if Version.of(model) != version:
+        raise UserError(f"{version.source} has changed since it was chosen: promote it again")
+    return model
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -84,6 +84,8 @@ class CompletionReply(_ChoicesReply):
             given, tokens = self.body.prompt[number], self.order.prompts[number]
             prompt = given if isinstance(given, str) else self.tokenizer.decode(tokens, True)
             text, unscored = prompt + text, tokens[:1]
+            # A start token that we added is not in the text.
+            self._offsets[delta.choice] = len(prompt) - len(self.tokenizer.decode(tokens, True))
         if self.body.logprobs is None:
             return {"text": text}
         return {"text": text, "logprobs": self._logprobs(delta.choice, unscored, delta.scores)}
@@ -102,7 +104,7 @@ class CompletionReply(_ChoicesReply):
             "tokens": list(map(_shown, tokens)),
             "token_logprobs": [*blanks, *(max(_LEAST_LOGPROB, score.logprob) for score in scores)],
             "top_logprobs": [*blanks, *map(self._best, scores)],
-            "text_offset": offsets,
+            "text_offset": [max(offset, 0) for offset in offsets],
         }
 
     def _best(self, score: Score) -> dict[str, float]:

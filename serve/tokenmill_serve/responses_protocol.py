@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PositiveInt
 
 from tokenmill.errors import checked
-from tokenmill_serve.protocol import Body, ChatBody, GenerationBody, Schema
+from tokenmill_serve.protocol import Body, ChatBody, Few, GenerationBody, Schema
 
 
 class _Part(Body):
@@ -22,24 +22,26 @@ def _as_parts(content: str | list[_Part]) -> Any:
 
 
 class _Item(Body):
-    LABELS = ("id", "status", "call_id", "parsed_arguments")
+    LABELS = ("id", "status", "parsed_arguments")
 
 
 class _Message(_Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part]
+    content: str | Annotated[list[_Part], Few]
 
 
 class _Call(_Item):
     type: Literal["function_call"]
+    call_id: str = ""
     name: str
     arguments: str
 
 
 class _Result(_Item):
     type: Literal["function_call_output"]
-    output: str | list[_Part]
+    call_id: str = ""
+    output: str | Annotated[list[_Part], Few]
 
 
 class _Function(Body):
@@ -50,7 +52,10 @@ class _Function(Body):
     strict: bool = True
 
     def for_chat(self) -> dict[str, Any]:
-        return {"type": "function", "function": self.model_dump(exclude={"type"})}
+        return {
+            "type": "function",
+            "function": self.model_dump(exclude={"type"}, exclude_unset=True),
+        }
 
 
 class _Text(Body):
@@ -72,7 +77,7 @@ class ResponsesBody(Body):
     LABELS = GenerationBody.LABELS
 
     model: str = ""
-    input: str | Annotated[list[_Message | _Call | _Result], Field(max_length=4096)]
+    input: str | Annotated[list[_Message | _Call | _Result], Few]
     instructions: str | None = None
     max_output_tokens: PositiveInt | None = None
     temperature: float = 1.0
@@ -111,10 +116,19 @@ class ResponsesBody(Body):
             if isinstance(item, _Message):
                 messages.append({"role": item.role, "content": _as_parts(item.content)})
             elif isinstance(item, _Result):
-                messages.append({"role": "tool", "content": _as_parts(item.output)})
+                messages.append(
+                    {
+                        "role": "tool",
+                        "content": _as_parts(item.output),
+                        "tool_call_id": item.call_id,
+                    }
+                )
             else:
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant"})
-                call = {"function": {"name": item.name, "arguments": item.arguments}}
+                call = {
+                    "id": item.call_id,
+                    "function": {"name": item.name, "arguments": item.arguments},
+                }
                 messages[-1].setdefault("tool_calls", []).append(call)
         return messages

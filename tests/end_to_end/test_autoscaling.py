@@ -34,7 +34,7 @@ def test_replicas_and_weights_change_and_no_request_fails(tokenmill, cluster, to
             assert ask(client) == answers[number]
 
     with server.client(port) as client:
-        assert replicas() == 1
+        assert (ask(client), replicas()) == (answers[0], 1)
         with users(client, 5) as rising:
             change_weights(1, 2, 0, 1)  # while the second replica starts
             wait_until(lambda: replicas() == 2)

@@ -50,6 +50,7 @@ def running(model, service=(), **options):
     replica = Replica(
         "only", EngineOptions(**{"kv_tokens": 200_000, "threads": 1} | options), board
     )
+    asyncio.run(replica.start())
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
@@ -74,6 +75,6 @@ def running(model, service=(), **options):
                 send=send,
                 port=port,
                 replica=replica,
-                engine=replica._engines[Version.of(model)].engine,
+                engine=next((thread.engine for thread in replica._engines.values()), None),
                 metrics=lambda: read_metrics(port),
             )

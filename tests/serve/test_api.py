@@ -14,6 +14,8 @@ from tokenmill.engine.loading import load_engine
 from tokenmill.engine.request import SamplingParams
 from tokenmill_jobs import cli
 
+LINKS = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(3000)}
+CHAIN = {"$ref": "#/$defs/0", "$defs": LINKS | {"3000": {"type": "null"}}}
 HELLO = [{"role": "user", "content": "Hello 你好"}]
 SEEDED = {"model": "m", "max_tokens": 60, "seed": 1, "extra_body": {"ignore_eos": True}}
 
@@ -55,6 +57,9 @@ def test_the_end_token_and_stop_strings_end_an_answer(service):
     count = ended.usage.completion_tokens
     ignored = create(prompt="At", **SEEDED | {"max_tokens": count + 5})
     assert ignored.usage.completion_tokens == count + 5
+
+    special = create(prompt="At", stop="<|im_start|>", logit_bias={1: 100}, **SEEDED)
+    assert (special.usage.completion_tokens, special.choices[0].finish_reason) == (1, "stop")
 
     text = create(prompt="At", **SEEDED).choices[0].text
     stopped = create(prompt="At", stop=text[20:26], **SEEDED).choices[0]
@@ -116,6 +121,15 @@ def test_bench_counts_what_the_server_did(service, route, monkeypatch):
         ({"prompt": ["a"] * 9, "n": 128}, "1024 choices"),
         ({"prompt": ["a", []]}, "token ids"),
         ({"prompt": [-1], "echo": True, "logprobs": 1}, "token ids"),
+        ({"structured_outputs": {"json": CHAIN}}, "too deep or too large"),
+        ({"structured_outputs": {"regex": "a?" * 20_000}}, "at most 8192"),
+        (
+            {"structured_outputs": {"json": {"items": {"pattern": "a?" * 20_000}}}},
+            "8192 characters",
+        ),
+        ({"structured_outputs": {"json": {"maximum": float("inf")}}}, "finite"),
+        ({"prompt": [5] * 2000, "n": 99, "echo": True, "logprobs": 20}, "log-probabilities"),
+        (dict.fromkeys(map(str, range(5000)), 1), "5,000 mistakes"),
         ({"structured_outputs": {"regex": "(a"}}, "cannot be followed"),
         ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
         ({"structured_outputs": {"json": {"title": "x" * 300_000}}}, "over the limit of 256 KiB"),
@@ -222,7 +236,7 @@ def test_a_broken_engine_is_reported_not_waited_for(service, fault, monkeypatch)
     with pytest.raises(RuntimeError, match="engine has failed"):
         service.replica.check_health()
     wait_until(lambda: service.send("GET", "/health").getresponse().status == 503)
-    assert service.metrics()["errors_total", "500"] == 2
+    assert service.metrics()["errors_total", "500"] == 1
 
 
 def test_metrics_count_what_was_asked(service):

@@ -6,6 +6,7 @@ import shutil
 import weakref
 from pathlib import Path
 
+import openai
 import pytest
 import torch
 
@@ -83,6 +84,18 @@ def test_a_bad_model_or_key_changes_nothing(folders, tokenizer, tmp_path):
         assert ask(service.client) == answer_of(folders[0])
 
 
+def test_a_promotion_mends_a_replica_whose_weights_are_gone(folders, tmp_path):
+    folder = shutil.copytree(folders[0], tmp_path / "model")
+    (folder / "model.safetensors").write_bytes(b"gone")
+    with running(ModelFolder.open(str(folder))) as service:
+        assert service.send("GET", "/health").getresponse().status == 503
+        with pytest.raises(openai.InternalServerError, match="no engine is ready"):
+            ask(service.client)
+        order(service, "promote", model=folders[1])
+        assert ask(service.client) == answer_of(folders[1])
+        wait_until(lambda: service.send("GET", "/health").getresponse().status == 200)
+
+
 def test_following_pausing_and_restarting(tmp_path):
     run, state = Location.of(tmp_path / "run"), Location.of(tmp_path / "state.json")
 
@@ -100,20 +113,25 @@ def test_following_pausing_and_restarting(tmp_path):
 
     add_checkpoint(1)
     settings = {"model": str(run), "state": str(state), "follow_seconds": 0.02}
-    with running(_first_model(str(run), state), settings) as service:
+    with running(_first_model(str(run), state, True), settings) as service:
         second = add_checkpoint(2)
         wait_until(lambda: serves(2))
         add_checkpoint(3, garble)
         wait_until(lambda: service.replica.report().failure)
         assert serves(2)
-        add_checkpoint(4)
+    with running(_first_model(str(run), state, True), settings) as service:
+        assert serves(2)
+        pruned = add_checkpoint(4)
         wait_until(lambda: serves(4))
-        order(service, "rollback")
         add_checkpoint(5)
+        wait_until(lambda: serves(5))
+        shutil.rmtree(pruned)
+        order(service, "rollback")
+        add_checkpoint(6)
     assert json.loads(state.read())["sources"][-1] == second
-    with running(_first_model(str(run), state), settings) as service:
+    with running(_first_model(str(run), state, True), settings) as service:
         assert service.client.completions.create(model="m", prompt=[5], max_tokens=1).choices
         assert serves(2)
         order(service, "promote", model=str(run))
-        add_checkpoint(6)
-        wait_until(lambda: serves(6))
+        add_checkpoint(7)
+        wait_until(lambda: serves(7))

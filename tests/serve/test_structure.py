@@ -9,6 +9,8 @@ import openai
 import pydantic
 import pytest
 
+from tests.serve.test_api import CHAIN
+
 ASK = {"model": "m", "messages": [{"role": "user", "content": "What is the weather in Paris?"}]}
 
 
@@ -113,6 +115,26 @@ def test_spelling_out_the_opening_binds_a_model_too(smol):
     settings |= {"logit_bias": {pieces["tokens"][0]: 12}, "presence_penalty": 2, "temperature": 0}
     reply = smol.client.chat.completions.create(**settings, max_tokens=60).choices[0]
     assert (calls_of(reply.message), reply.finish_reason) == ([("clock", "{}")], "tool_calls")
+
+
+def test_results_are_paired_with_their_calls_by_id(service):
+    def tokens(*results):
+        calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"]
+        messages = [*ASK["messages"], {"role": "assistant", "tool_calls": calls}]
+        messages += [{"role": "tool", "tool_call_id": name, "content": name} for name in results]
+        return json.load(
+            service.send("POST", "/tokenize", json.dumps({"messages": messages})).getresponse()
+        )
+
+    assert tokens("b", "a")["tokens"] == tokens("a", "b")["tokens"]
+    assert "tool_call_id" in tokens("c")["error"]["message"]
+
+
+def test_a_tools_schema_is_tried_first_too(service):
+    parameters = {"properties": {"x": {"$ref": "#/$defs/0"}}, "$defs": CHAIN["$defs"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    with pytest.raises(openai.BadRequestError, match="too deep or too large"):
+        service.client.chat.completions.create(**ASK, tools=[tool], max_tokens=1)
 
 
 def test_responses_are_chats_in_other_words(service):

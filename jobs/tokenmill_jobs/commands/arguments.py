@@ -1,5 +1,6 @@
 """Arguments that several verbs take."""
 
+import os
 from typing import Annotated
 
 from typer import Argument, Option
@@ -17,10 +18,13 @@ Host = Annotated[str, Option(help="Beyond loopback, an API key is required.")]
 Port = Annotated[int, Option(min=1, max=65535)]
 ApiKeys = Annotated[
     list[str] | None,
-    Option(
-        "--api-key", envvar="TOKENMILL_API_KEY", help="Require this bearer key. May be repeated."
-    ),
+    Option("--api-key", help="Require this bearer key, or TOKENMILL_API_KEY. May be repeated."),
 ]
+
+
+def given_keys(options: list[str] | None) -> list[str]:
+    """Not left to the option, which would split the variable at each space."""
+    return list(filter(None, options or [os.environ.get("TOKENMILL_API_KEY", "")]))
 
 
 def as_range(option: str, text: str, lowest: int = 1) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from tokenmill.errors import UserError, checked
-from tokenmill_jobs.commands.arguments import ApiKeys, Host, Json, Model, Port, as_range
+from tokenmill_jobs.commands.arguments import ApiKeys, Host, Json, Model, Port, as_range, given_keys
 
 Quantize = Annotated[Literal["int8", "int4"] | None, Option(help="Round the weights, for speed.")]
 KvDtype = Annotated[
@@ -108,7 +108,7 @@ def serve(
         kv_tokens=kv_tokens,
         step_tokens=step_tokens,
     )
-    endpoint = Endpoint(host, port, api_keys or (), admin_key, allow_open, max_requests)
+    endpoint = Endpoint(host, port, given_keys(api_keys), admin_key, allow_open, max_requests)
     least, most = as_range("--replicas", replicas, lowest=0)
     if most == 0:
         raise UserError("--replicas: MAX must be at least 1")

@@ -17,6 +17,7 @@ from tokenmill_jobs.commands.arguments import (
     Out,
     Overrides,
     Port,
+    given_keys,
 )
 
 
@@ -45,7 +46,10 @@ def run(
     from tokenmill_jobs.recipe import run_recipe
     from tokenmill_jobs.serve_job import running_service, serve_until_stopped
 
-    config, endpoint = load_config(recipe, overrides or []), Endpoint(host, port, api_keys or ())
+    config, endpoint = (
+        load_config(recipe, overrides or []),
+        Endpoint(host, port, given_keys(api_keys)),
+    )
     if serve:
         endpoint.check()
     with Launcher() as launcher:

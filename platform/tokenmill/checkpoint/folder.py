@@ -18,7 +18,7 @@ _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 def find_model(name: str, weights: bool = True) -> Location:
-    """`name` is a model or tokenizer folder, a run folder or a Hub id."""
+    """`name` is a model or tokenizer folder, a run folder or a Hub id with any @revision."""
     location = Location.of(name)
     if location.is_folder():
         if not (location / CHECKPOINTS).is_folder():
@@ -27,7 +27,7 @@ def find_model(name: str, weights: bool = True) -> Location:
             return newest[0]
         raise UserError(f"the run in {name} has no complete checkpoint yet")
     # A mistyped path below an existing folder is not something to ask the Hub for.
-    looks_like_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
+    looks_like_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w.-]+)?", name)
     if location.exists() or not looks_like_id or os.path.isdir(os.path.dirname(name)):
         raise UserError(f"{name} is not a model folder, a run folder or a Hub id")
     return _download(name, _SMALL_FILES + (_WEIGHT_FILES if weights else []))
@@ -41,8 +41,13 @@ def portable_name(name: str) -> str:
 def _download(hub_id: str, patterns: list[str]) -> Location:
     import huggingface_hub
 
+    repository, _, revision = hub_id.partition("@")
     try:
-        return Location.of(huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns))
+        return Location.of(
+            huggingface_hub.snapshot_download(
+                repository, revision=revision or None, allow_patterns=patterns
+            )
+        )
     except (OSError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise UserError(

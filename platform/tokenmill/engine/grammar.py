@@ -1,6 +1,8 @@
 """Holds an answer to a grammar, through llguidance."""
 
 import functools
+import subprocess
+import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,6 +36,12 @@ class Matcher:
             raise UserError(f"the schema or pattern cannot be followed: {reason}")
 
 
+@functools.lru_cache(256)
+def _survives_trial(lark: str) -> bool:
+    command = [sys.executable, "-m", f"{__name__}_trial"]
+    return subprocess.run(command, input=lark.encode(), capture_output=True).returncode == 0
+
+
 class Grammars:
     def __init__(self, model: "ModelFolder") -> None:
         self._model = model
@@ -42,6 +50,10 @@ class Grammars:
         """It may take a second, without the GIL."""
         import llguidance
 
+        if not _survives_trial(lark):
+            raise UserError(
+                "the schema or pattern is too deep or too large to compile: simplify it"
+            )
         limits = llguidance.LLParserLimits(verbose_errors=False)
         compiled = llguidance.LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
         matcher = Matcher(compiled)

@@ -21,7 +21,7 @@ class TextStream:
         keep_special: bool = False,
     ) -> None:
         self._text_of = functools.partial(tokenizer.decode, keep_special=keep_special)
-        self._stop = stop
+        self._stop, self._special = stop, tokenizer.special_tokens
         # Some tokenizers decode a token differently at the start of a text, so each is decoded
         # after the ones before it.
         self._context = list(prompt[-_CONTEXT_TOKENS:])
@@ -39,7 +39,10 @@ class TextStream:
                 break
             self.tokens += 1
             # The token that ended the answer counts, but is not part of its text.
-            if not (finish_reason == "stop" and index == len(tokens)):
+            if self._special.get(token) in self._stop:  # which decoding would hide
+                self.finish_reason = "stop"
+                self._decode(force=True)
+            elif not (finish_reason == "stop" and index == len(tokens)):
                 self._undecoded.append(token)
                 self._decode(force=False)
         if finish_reason and not self.finish_reason:

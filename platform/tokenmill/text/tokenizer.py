@@ -113,7 +113,7 @@ class Tokenizer:
 
     def encode_literal(self, text: str) -> tokenizers.Encoding:
         """Special-token strings stay text."""
-        return self._literal.encode(text, add_special_tokens=False)
+        return self._literal.encode_batch([text], add_special_tokens=False)[0]
 
     def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text from start token to end token. Special-token strings stay text."""

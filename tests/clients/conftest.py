@@ -1,0 +1,1 @@
+from tests.serve.conftest import model, service, smol, stock  # noqa: F401
