@@ -12,6 +12,7 @@ from tokenmill.storage import Location
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Ray's tests are the slowest: let them lead)
 torch.set_num_threads(1)  # two tests run at once, and torch's threads spin while they wait
 
 settings.register_profile(

@@ -84,28 +84,26 @@ class OrderWriter:
 
     def _order(self, body: GenerationBody, prompts: list[list[int]], **extras: Any) -> Order:
         order = Order(self._version, prompts, body.sampling(), body.stream, body.stop, **extras)
-        grammar, prompt_tokens = order.grammar, body.n * sum(map(len, prompts))
-        if order.alternatives is not None:
-            held = (
-                0 if body.stream else min(order.params.max_tokens or 0, self.model.config.context)
-            )
-            scored = order.score_prompt * prompt_tokens + order.choices * held
-            if scored * (1 + order.alternatives) > _MAX_LOGPROBS:
-                raise UserError(
-                    f"a reply may hold {_MAX_LOGPROBS:,} log-probabilities: ask for fewer"
-                )
-        if order.choices > MAX_CHOICES or prompt_tokens > _MAX_PROMPT_TOKENS:
-            raise UserError(
-                f"a request may have {MAX_CHOICES} choices, with {_MAX_PROMPT_TOKENS:,} prompt "
-                "tokens in all: lower n, or send fewer prompts"
-            )
-        if grammar and len(grammar) > _MAX_GRAMMAR_CHARACTERS:
-            raise UserError(
-                f"the schemas are over the limit of {_MAX_GRAMMAR_CHARACTERS >> 10} KiB"
-            )
-        if grammar and body.ignore_eos:
-            raise UserError("ignore_eos cannot go with tools or structured output, which must end")
+        _check_limits(order, self.model.config.context)
         return order
+
+
+def _check_limits(order: Order, context: int) -> None:
+    prompt_tokens = order.params.n * sum(map(len, order.prompts))
+    if order.choices > MAX_CHOICES or prompt_tokens > _MAX_PROMPT_TOKENS:
+        raise UserError(
+            f"a request may have {MAX_CHOICES} choices, with {_MAX_PROMPT_TOKENS:,} prompt "
+            "tokens in all: lower n, or send fewer prompts"
+        )
+    if order.alternatives is not None:
+        held = 0 if order.stream else min(order.params.max_tokens or 0, context)
+        scored = order.score_prompt * prompt_tokens + order.choices * held
+        if scored * (1 + order.alternatives) > _MAX_LOGPROBS:
+            raise UserError(f"a reply may hold {_MAX_LOGPROBS:,} log-probabilities: ask for fewer")
+    if len(order.grammar or "") > _MAX_GRAMMAR_CHARACTERS:
+        raise UserError(f"the schemas are over the limit of {_MAX_GRAMMAR_CHARACTERS >> 10} KiB")
+    if order.grammar and order.params.ignore_eos:
+        raise UserError("ignore_eos cannot go with tools or structured output, which must end")
 
 
 def _plain(tools: Sequence[Tool]) -> list[Json]:

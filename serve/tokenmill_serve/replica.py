@@ -6,6 +6,7 @@ import gc
 import itertools
 import logging
 import math
+import operator
 import time
 from collections.abc import AsyncGenerator
 
@@ -80,12 +81,8 @@ class Replica:
     def report(self) -> Report:
         schedulers = [e.engine.scheduler for e in [*self._engines.values(), *self._draining]]
         used = [1 - s.pool.free / s.pool.size for s in schedulers]
-        awaited = [
-            sum(len(request.tokens) for request in list(s.waiting))
-            / s.pool.block_tokens
-            / s.pool.size
-            for s in schedulers
-        ]
+        queued = [sum(len(request.tokens) for request in list(s.waiting)) for s in schedulers]
+        capacities = [s.pool.size * s.pool.block_tokens for s in schedulers]
         return Report(
             beat=next(self._beats),
             versions=list(self._engines),
@@ -94,7 +91,7 @@ class Replica:
             running=sum(len(s.running) for s in schedulers),
             waiting=sum(len(s.waiting) for s in schedulers),
             kv_used=max(used, default=0),
-            kv_wanted=sum(used) + sum(awaited),
+            kv_wanted=sum(used) + sum(map(operator.truediv, queued, capacities)),
             preemptions=self._retired_preemptions + sum(s.preemptions for s in schedulers),
         )
 

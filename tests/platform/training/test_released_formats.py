@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import plan_for, read_metrics
 from tokenmill.checkpoint.folder import ModelFolder
-from tokenmill.engine.engine import Engine
+from tokenmill.engine.loading import load_engine
 from tokenmill.engine.request import SamplingParams
 from tokenmill.training.plan import check_resume
 
@@ -24,7 +24,7 @@ def test_a_released_run_generates_and_resumes_as_it_did(one, released, tmp_path)
         model.tokenizer.encode_prompt("At 3"),
         SamplingParams(max_tokens=8, temperature=0),
     )
-    assert Engine.load(model).generate([prompt], greedy) == [expected["greedy"]]
+    assert load_engine(model).generate([prompt], greedy) == [expected["greedy"]]
 
     plan = plan_for(folder / "run", folder / "shards", expected["model"], **expected["train"])
     assert check_resume(plan) == 20
