@@ -149,6 +149,6 @@ def serve_until_stopped(service: contextlib.AbstractContextManager[None]) -> Non
     with contextlib.suppress(KeyboardInterrupt), service:
         try:
             while True:
-                time.sleep(3600)
+                time.sleep(0.5)  # a signal that reaches another thread does not end a sleep
         finally:
             log.info("Finishing open requests. Press Ctrl-C again to cut them")
