@@ -13,8 +13,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from tokenmill.data.order import SampleOrder
-from tokenmill.data.packing import NO_LABEL, PackedText
+from tokenmill.data.loader import Loader
+from tokenmill.data.packing import NO_LABEL
 from tokenmill.machine import available_cores, stop_preempting
 from tokenmill.model.families import write_config
 from tokenmill.training.config import Config
@@ -89,15 +89,14 @@ class Samples(torch.utils.data.Dataset):
     """Our rows in our order. transformers finds the document boundaries from the positions."""
 
     def __init__(self, plan, count):
-        self.text = PackedText(plan.data, plan.shards.split("train"), plan.train.sequence_length)
-        self.order = SampleOrder(self.text.samples_per_shard, 0, plan.shards.fingerprint)
+        self.text = Loader(plan.data, "train", plan.train.sequence_length)
         self.count = count
 
     def __len__(self):
         return self.count
 
     def __getitem__(self, number):
-        return {k: v[0] for k, v in as_stock_batch(self.text.rows([self.order[number]])).items()}
+        return {k: v[0] for k, v in as_stock_batch(self.text.rows([self.text[number]])).items()}
 
 
 def run_peer(plan, clock, rate=1e-3, compiled=False, seconds=None):
@@ -179,7 +178,7 @@ def run_peer(plan, clock, rate=1e-3, compiled=False, seconds=None):
 @torch.no_grad()
 @torch.compiler.set_stance("force_eager")
 def stock_validation_loss(model, plan):
-    text = PackedText(plan.data, plan.shards.split("validation"), plan.train.sequence_length)
+    text = Loader(plan.data, "validation", plan.train.sequence_length)
     total = count = 0
     for sample in text.spread(plan.train.validation_rows):
         tokens, positions, labels = (

@@ -4,15 +4,18 @@ import json
 import random
 import time
 
+import pyarrow as pa
 import torch
 import transformers
 
 from tokenmill.checkpoint.load import read_parameters
 from tokenmill.data.build import build_shards
+from tokenmill.data.options import BuildOptions
+from tokenmill.data.shards import DataManifest
 from tokenmill.data.sources import find_sources
 from tokenmill.model.decoder import empty_decoder
 from tokenmill.storage import Location
-from tokenmill.text.bpe import train_bpe
+from tokenmill.text.tokenizer_training import train_tokenizer
 from tokenmill.training.config import Config
 from tokenmill.training.plan import plan_run
 
@@ -45,17 +48,25 @@ def read_metrics(run):
 
 
 def small_tokenizer():
-    return train_bpe(sentences(200), 340)
+    return train_tokenizer(sentences(200), 340)
 
 
-def build(paths, tokenizer, out, validation_fraction=0.05):
+def build(paths, tokenizer, out, validation_fraction=0.05, **options):
     sources = find_sources([str(path) for path in paths])
-    return build_shards(sources, tokenizer, Location.of(out), validation_fraction)
+    chosen = BuildOptions(validation_fraction=validation_fraction, **options)
+    return build_shards(sources, tokenizer, Location.of(out), chosen)
+
+
+def stored_rows(folder, split="train"):
+    """Read as any Arrow user would."""
+    files = [folder / shard.file for shard in DataManifest.read(Location.of(folder)).split(split)]
+    return [ids for f in files for ids in pa.ipc.open_file(f).read_all()["tokens"].to_pylist()]
 
 
 def plan_for(run, data, model, **train):
     run = {"dir": str(run), "wandb": train.pop("wandb", "disabled")}
-    return plan_run(Config(run=run, data={"path": str(data)}, model=model, train=train))
+    data = {"mix": data} if isinstance(data, dict) else {"path": str(data)}
+    return plan_run(Config(run=run, data=data, model=model, train=train))
 
 
 def stock_model(model_type, **changes):

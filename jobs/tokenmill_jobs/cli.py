@@ -6,7 +6,7 @@ import sys
 import typer
 
 from tokenmill.errors import JobFailed, UserError
-from tokenmill_jobs.commands import inference, training
+from tokenmill_jobs.commands import data, inference, training
 
 app = typer.Typer(
     help="From raw text to a served language model.",
@@ -15,9 +15,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-data = typer.Typer(help="Build and inspect token shards.", no_args_is_help=True)
+data_app = typer.Typer(help="Build and inspect token shards.", no_args_is_help=True)
 
-for command in (training.demo, training.run, training.tokenizer, training.train):
+for command in (training.demo, training.run, data.tokenizer, training.train):
     app.command()(command)
 for verb in (
     inference.generate,
@@ -28,9 +28,9 @@ for verb in (
     inference.bench,
 ):
     app.command()(verb)
-data.command()(training.build)
-data.command()(training.inspect)
-app.add_typer(data, name="data")
+data_app.command()(data.build)
+data_app.command()(data.inspect)
+app.add_typer(data_app, name="data")
 
 
 @app.callback()

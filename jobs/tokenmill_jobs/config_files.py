@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from tokenmill.data.readers import read_text
+from tokenmill.data.decoding import read_text
 from tokenmill.errors import UserError, describe_invalid
 from tokenmill.storage import Location
 from tokenmill.training.config import Config

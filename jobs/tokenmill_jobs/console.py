@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ class _ConsoleHandler(logging.Handler):
         self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
+        message = _harmless(record.getMessage())
         if record.levelno <= logging.INFO:
             console.print(message)
         elif message not in self._warned:
@@ -46,21 +47,39 @@ def print_result(result: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(result), flush=True)
         return
     for key, value in result.items():
-        if isinstance(value, dict):
-            value = ", ".join(f"{name} {part}" for name, part in value.items())
-        shown = f"{value:,}" if isinstance(value, int) else value
-        print(f"{key.replace('_', ' ')}: {shown}", flush=True)
+        title = key.replace("_", " ")
+        if not isinstance(value, dict):
+            print(f"{title}: {_shown(value)}", flush=True)
+        elif all(name.isidentifier() for name in value) and value:
+            print(f"{title}: {', '.join(f'{n} {part}' for n, part in value.items())}", flush=True)
+        elif value:
+            lines = (f"\n  {_harmless(name)}: {_shown(part)}" for name, part in value.items())
+            print(f"{title}:{''.join(lines)}", flush=True)
+
+
+def _shown(value: Any) -> str:
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _harmless(text: str) -> str:
+    """Control characters are shown, not obeyed."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def print_histogram(title: str, counts: dict[int, int]) -> None:
+    print(f"{title}:")
+    for limit, count in counts.items():
+        bar = "#" * math.ceil(40 * count / max(counts.values()))
+        print(f"  up to {limit:>10,} {count:>13,} {bar}", flush=True)
 
 
 def print_rows(rows: list[list[dict[str, Any]]]) -> None:
-    """Learned text is green and the rest is dim. Control characters are shown, not obeyed."""
+    """Learned text is green and the rest is dim."""
     out = Console(highlight=False, soft_wrap=True)
     for stretches in rows:
         out.rule()
         for stretch in stretches:
-            text = re.sub(
-                r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda m: ascii(m[0])[1:-1], stretch["text"]
-            )
+            text = _harmless(stretch["text"])
             out.print(Text(text, "green" if stretch["learned"] else "dim"), end="")
         out.print()
 

@@ -1,48 +1,80 @@
-"""Writes shards on Ray Data: one task for each bundle of files."""
+"""Runs a build's tasks: in this process while that is sooner, and otherwise on Ray Data."""
 
 import logging
+import time
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from tokenmill.data.build import Bundle, BundleResult, MapBundles, ShardWriter
+from tokenmill.data.build import Task
+from tokenmill.data.pieces import Bundle
 from tokenmill.errors import UserError
+from tokenmill.machine import available_cores
 from tokenmill_jobs.console import progress_bar
 from tokenmill_jobs.launcher import Launcher
 
-_BUNDLE, _RESULT = TypeAdapter(Bundle), TypeAdapter(BundleResult)
+_BUNDLE = TypeAdapter(Bundle)
+_RAY_START_SECONDS = 15
+_TRIAL_BYTES = 128 << 20
 
 
-def on_ray(launcher: Launcher) -> MapBundles:
-    return partial(_map_on_ray, launcher)
+@dataclass(frozen=True)
+class TaskRunner:
+    launcher: Launcher
+    workers: int | None = None  # None: as many as pay
 
+    def __call__(self, title: str, task: Task, bundles: list[Bundle]) -> Iterator[Bundle]:
+        if bundles:
+            with progress_bar(title, len(bundles)) as show:
+                for done, bundle in enumerate(self._run(task, bundles), start=1):
+                    show(done, "")
+                    yield bundle
 
-def _write_bundle(row: dict[str, Any], writer: ShardWriter) -> dict[str, Any]:
-    # A mistake comes back as a row: raised, it would be logged with a traceback.
-    try:
-        result = writer(_BUNDLE.validate_json(row["bundle"]))
-    except (UserError, OSError) as error:
-        return {"result": "", "error": str(error)}
-    return {"result": _RESULT.dump_json(result).decode(), "error": ""}
+    def _run(self, task: Task, bundles: list[Bundle]) -> Iterator[Bundle]:
+        waiting, began, done_bytes = bundles[::-1], time.perf_counter(), 0
+        left_bytes = sum(bundle.weight for bundle in bundles)
+        while waiting and self._stays_here(waiting, done_bytes, left_bytes, began):
+            task(bundle := waiting.pop())
+            done_bytes, left_bytes = done_bytes + bundle.weight, left_bytes - bundle.weight
+            yield bundle
+        if waiting:
+            yield from self._on_ray(task, waiting[::-1])
 
+    def _stays_here(self, waiting: list[Bundle], done: int, left: int, began: float) -> bool:
+        if not self.launcher.embedded:
+            return False
+        if self.workers:
+            return self.workers == 1
+        workers = min(available_cores(), len(waiting))
+        if not done:
+            return workers == 1 or waiting[-1].weight < _TRIAL_BYTES
+        seconds_left = (time.perf_counter() - began) * left / done
+        return seconds_left - seconds_left / workers < _RAY_START_SECONDS
 
-def _map_on_ray(
-    launcher: Launcher, writer: ShardWriter, bundles: list[Bundle]
-) -> Iterator[BundleResult]:
-    with progress_bar("Tokenizing", len(bundles)) as show:
-        launcher.start()
+    def _on_ray(self, task: Task, bundles: list[Bundle]) -> Iterator[Bundle]:
+        self.launcher.start()
         import ray.data
 
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
-        rows = [{"bundle": _BUNDLE.dump_json(bundle).decode()} for bundle in bundles]
+        rows = [
+            {"place": n, "bundle": _BUNDLE.dump_json(b).decode()} for n, b in enumerate(bundles)
+        ]
         dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
-        results = dataset.map(_write_bundle, fn_kwargs={"writer": writer}).iter_rows()
-        for done, row in enumerate(results, start=1):
+        pool = ray.data.TaskPoolStrategy(self.workers)
+        for row in dataset.map(_run_one, fn_kwargs={"task": task}, compute=pool).iter_rows():
             if row["error"]:
                 raise UserError(row["error"])
-            show(done, "")
-            yield _RESULT.validate_json(row["result"])
+            yield bundles[row["place"]]
+
+
+def _run_one(row: dict[str, Any], task: Task) -> dict[str, Any]:
+    # A mistake comes back as a row: raised, it would be logged with a traceback.
+    try:
+        task(_BUNDLE.validate_json(row["bundle"]))
+    except (UserError, OSError) as error:
+        return {"place": row["place"], "error": str(error)}
+    return {"place": row["place"], "error": ""}

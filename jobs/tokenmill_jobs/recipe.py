@@ -7,6 +7,7 @@ from tokenmill.checkpoint.manifest import newest_checkpoint
 from tokenmill.data.build import build_shards
 from tokenmill.data.inspection import summarize
 from tokenmill.data.sources import find_sources
+from tokenmill.data.tally import Losses
 from tokenmill.data.vocabulary import build_tokenizer
 from tokenmill.errors import UserError
 from tokenmill.model.families import family_of
@@ -15,7 +16,7 @@ from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.training.config import Config
 from tokenmill.training.plan import plan_run
 from tokenmill.training.sizing import derive_shape
-from tokenmill_jobs.data_job import on_ray
+from tokenmill_jobs.data_job import TaskRunner
 from tokenmill_jobs.launcher import Launcher
 from tokenmill_jobs.train_job import run_training
 
@@ -29,7 +30,7 @@ def run_recipe(launcher: Launcher, config: Config) -> Location:
     if config.data.inputs:
         shards = str(_prepare_data(launcher, config))
         config = config.model_copy(update={"data": config.data.model_copy(update={"path": shards})})
-    elif config.data.path is None:
+    elif config.data.path is None and not config.data.mix:
         raise UserError("data.inputs: required. Name your text files, or a folder of them")
     return run_training(launcher, plan_run(config))
 
@@ -42,12 +43,13 @@ def _prepare_data(launcher: Launcher, config: Config) -> Location:
         folder = find_model(given, weights=False)
     else:
         folder = run / "tokenizer"
-        build_tokenizer(sources, config.tokenizer.vocab_size, folder, in_use)
+        size, algorithm = config.tokenizer.vocab_size, config.tokenizer.algorithm
+        build_tokenizer(sources, size, folder, config.data, algorithm, in_use)
     shards = Location.of(config.data.path or run / "data")
-    fraction = config.data.validation_fraction
-    manifest = build_shards(
-        sources, Tokenizer.load(folder), shards, fraction, on_ray(launcher), in_use
-    )
+    tokenizer = Tokenizer.load(folder)
+    manifest = build_shards(sources, tokenizer, shards, config.data, TaskRunner(launcher), in_use)
     summary = summarize(manifest)
     log.info("%s tokens from %s documents", f"{summary['tokens']:,}", f"{summary['documents']:,}")
+    for loss in filter(summary.get, Losses.model_fields):
+        log.info("%s: %s", loss.replace("_", " ").capitalize(), f"{summary[loss]:,}")
     return shards

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from tokenmill.data.loader import Loader
 from tokenmill.errors import JobFailed, UserError
 from tokenmill.storage import Location
 from tokenmill.training.plan import Plan, check_resume
@@ -25,11 +26,20 @@ def run_training(launcher: Launcher, plan: Plan) -> Location:
         if step := check_resume(plan):
             log.info("%s is at step %d of %d", plan.folder, step, plan.train.steps)
         if step < plan.train.steps:
+            _announce_mixture(plan)
             launcher.start()
             _train_from(step, plan, launcher.embedded)
     point = plan.resume_point()
     assert point is not None
     return point[0]
+
+
+def _announce_mixture(plan: Plan) -> None:
+    if len(shares := plan.data.shares) > 1:
+        loader = Loader(plan.data, "train", plan.train.sequence_length)
+        epochs = loader.epochs(plan.train.steps * plan.train.batch_size)
+        for (folder, share), passes in zip(shares.items(), epochs, strict=True):
+            log.info("%s: %.3g%% of the rows, %.3g epochs", folder, 100 * share, passes)
 
 
 def _train_from(step: int, plan: Plan, embedded: bool) -> None:

@@ -13,7 +13,8 @@ from tokenmill.engine.loading import load_engine
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.request import FinishReason, Request, SamplingParams
 from tokenmill.errors import UserError, checked
-from tokenmill.text.chat import ChatRenderer, Message
+from tokenmill.text.chat import ChatRenderer
+from tokenmill.text.messages import Message
 from tokenmill.text.stream import TextStream
 
 # Text, token ids, or a chat as a list of {"role": ..., "content": ...}.

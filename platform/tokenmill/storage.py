@@ -1,4 +1,4 @@
-"""Paths that may be local, `s3://` or `gs://`."""
+"""Paths that may be local, `s3://` or `gs://`. Inputs may also be on the Hub."""
 
 import functools
 import json
@@ -19,6 +19,12 @@ from tokenmill.errors import DamagedFile, UserError
 @functools.cache
 def _bucket_filesystem(bucket_uri: str) -> fs.FileSystem:
     return fs.FileSystem.from_uri(bucket_uri)[0]
+
+
+def hub_filesystem() -> Any:
+    from huggingface_hub import HfFileSystem
+
+    return HfFileSystem(endpoint=os.environ.get("HF_ENDPOINT"))
 
 
 @dataclass(frozen=True, order=True)
@@ -59,6 +65,8 @@ class Location:
     def filesystem(self) -> fs.FileSystem:
         if self.is_local:
             return fs.LocalFileSystem()
+        if self.scheme == "hf":
+            return fs.PyFileSystem(fs.FSSpecHandler(hub_filesystem()))
         return _bucket_filesystem(f"{self.scheme}://{self.path.split('/')[0]}")
 
     def info(self) -> fs.FileInfo:
@@ -77,8 +85,11 @@ class Location:
     def children(self) -> list["Location"]:
         return [self / info.base_name for info in self.listing()]
 
+    def open(self) -> pa.NativeFile:
+        return self.filesystem.open_input_file(self.path)
+
     def read(self) -> bytes:
-        with self.filesystem.open_input_file(self.path) as file:
+        with self.open() as file:
             return file.read()
 
     def read_json(self) -> dict[str, Any]:
@@ -89,8 +100,7 @@ class Location:
 
     def map(self) -> pa.Buffer:
         """The contents: memory-mapped when local, downloaded otherwise."""
-        file = (pa.memory_map if self.is_local else self.filesystem.open_input_file)(self.path)
-        with file:
+        with pa.memory_map(self.path) if self.is_local else self.open() as file:
             return file.read_buffer()
 
     def download(self, target: Path) -> None:
@@ -112,6 +122,10 @@ class Location:
         folder = Path(self.parent.path if self.is_local else tempfile.gettempdir())
         folder.mkdir(parents=True, exist_ok=True)
         return folder / f".{self.name}.{uuid.uuid4().hex}.partial"
+
+    @property
+    def is_staged(self) -> bool:
+        return self.name.startswith(".") and self.name.endswith(".partial")
 
     def publish(self, staged: Path) -> None:
         if self.is_local:

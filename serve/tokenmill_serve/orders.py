@@ -1,15 +1,13 @@
 """Turns request bodies into orders: renders chats, tokenizes, and writes grammars."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic_core import from_json
-
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.errors import UserError
-from tokenmill.text.chat import CallingMessage, ChatRenderer, Message
+from tokenmill.text.chat import ChatRenderer
+from tokenmill.text.messages import CallingMessage, Message, read_messages
 from tokenmill.text.tools import Json, call_grammar
 from tokenmill_serve.backend import Order
 from tokenmill_serve.board import Version
@@ -59,7 +57,7 @@ class OrderWriter:
     def encode_chat(
         self, messages: Sequence[ChatMessage], tools: Sequence[Tool], prompt_reply: bool
     ) -> list[int]:
-        turns, described = list(map(_turn, _with_results_in_order(messages))), _plain(tools)
+        turns, described = read_messages([m.model_dump() for m in messages]), _plain(tools)
         self._check_size(
             "\n".join(map(str, [*described, *(t.content for t in turns), *_calls(turns)]))
         )
@@ -112,36 +110,3 @@ def _plain(tools: Sequence[Tool]) -> list[Json]:
 
 def _calls(turns: Sequence[Message]) -> list[Json]:
     return [call for turn in turns if isinstance(turn, CallingMessage) for call in turn.tool_calls]
-
-
-def _with_results_in_order(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
-    """A model sees no ids, so it pairs results with calls by their order."""
-    ordered: list[ChatMessage] = []
-    for are_results, group in itertools.groupby(messages, lambda message: message.role == "tool"):
-        run = list(group)
-        if are_results:
-            places = {
-                call.id: n for n, call in enumerate(ordered[-1].tool_calls if ordered else [])
-            }
-            if any(message.tool_call_id not in places for message in run):
-                raise UserError("a tool's result must follow the call that its tool_call_id names")
-            run.sort(key=lambda message: places[message.tool_call_id])
-        ordered += run
-    return ordered
-
-
-def _turn(message: ChatMessage) -> Message:
-    role, content = "system" if message.role == "developer" else message.role, message.content
-    text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-    calls: list[Json] = [
-        {"type": "function", "function": {"name": f.name, "arguments": _parsed(f.arguments)}}
-        for f in (call.function for call in message.tool_calls)
-    ]
-    return CallingMessage("assistant", text, calls) if calls else Message(role, text)
-
-
-def _parsed(arguments: str) -> Any:
-    try:
-        return from_json(arguments or "{}")
-    except ValueError as error:
-        raise UserError(f"a tool call's arguments are not valid JSON: {error}") from None

@@ -17,7 +17,7 @@ from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.checkpoint.manifest import checkpoint_folder
 from tokenmill.errors import UserError
 from tokenmill.storage import Location
-from tokenmill.text.bpe import train_bpe
+from tokenmill.text.tokenizer_training import train_tokenizer
 from tokenmill_jobs.admin_job import send_order
 from tokenmill_jobs.serve_job import _first_model
 
@@ -55,7 +55,7 @@ def test_each_answer_is_wholly_that_of_the_version_it_names(folders, room, monke
 
 
 def test_a_new_tokenizer_comes_with_its_version(folders, tmp_path):
-    other = train_bpe(sentences(50), 270)
+    other = train_tokenizer(sentences(50), 270)
     with running(ModelFolder.open(folders[0])) as service:
         order(service, "promote", model=save_stock(stock_model("llama"), other, tmp_path))
         usage = service.client.completions.create(model="m", prompt="the otter swims").usage

@@ -9,7 +9,6 @@ from tokenmill.errors import UserError
 from tokenmill.ranges import parse_range
 
 Model = Annotated[str, Argument(help="A checkpoint folder, a run folder or a Hub id.")]
-Inputs = Annotated[list[str], Argument(help="Text or JSON Lines files, folders or globs.")]
 ConfigName = Annotated[str, Argument(help="A YAML file, or a preset such as tiny.")]
 Overrides = Annotated[list[str] | None, Argument(help="Settings such as train.steps=100.")]
 Out = Annotated[str, Option(help="The folder to write.")]

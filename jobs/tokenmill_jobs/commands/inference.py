@@ -178,7 +178,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure the throughput and latency of an OpenAI-compatible server."""
-    from tokenmill.data.readers import read_text
+    from tokenmill.data.decoding import read_text
     from tokenmill.storage import Location
     from tokenmill_jobs import bench_job
     from tokenmill_jobs.console import console, print_result

@@ -1,6 +1,5 @@
 """The verbs that lead from text to a model."""
 
-import itertools
 import os
 import shutil
 import sys
@@ -12,9 +11,7 @@ from tokenmill_jobs.commands.arguments import (
     ApiKeys,
     ConfigName,
     Host,
-    Inputs,
     Json,
-    Out,
     Overrides,
     Port,
     given_keys,
@@ -56,62 +53,6 @@ def run(
         print_result({"checkpoint": str(run_recipe(launcher, config))}, as_json)
         if serve:
             serve_until_stopped(running_service(launcher, config.run.dir, endpoint))
-
-
-def tokenizer(inputs: Inputs, out: Out, vocab_size: int = 32_768, as_json: Json = False) -> None:
-    """Train a byte-level BPE tokenizer."""
-    from tokenmill.data.sources import find_sources
-    from tokenmill.data.vocabulary import build_tokenizer
-    from tokenmill.storage import Location
-    from tokenmill_jobs.console import print_result
-
-    folder = Location.of(out)
-    manifest = build_tokenizer(find_sources(inputs, exclude=folder), vocab_size, folder)
-    print_result({"tokenizer": str(folder), "vocab_size": manifest.vocab_size}, as_json)
-
-
-def build(
-    inputs: Inputs,
-    tokenizer: Annotated[str, Option(help="A tokenizer folder, or any MODEL.")],
-    out: Out,
-    validation_fraction: float = 0.01,
-    as_json: Json = False,
-) -> None:
-    """Tokenize files into Arrow shards, with a validation split."""
-    from tokenmill.checkpoint.folder import find_model
-    from tokenmill.data.build import build_shards
-    from tokenmill.data.inspection import summarize
-    from tokenmill.data.sources import find_sources
-    from tokenmill.storage import Location
-    from tokenmill.text.tokenizer import Tokenizer
-    from tokenmill_jobs.console import print_result
-    from tokenmill_jobs.data_job import on_ray
-    from tokenmill_jobs.launcher import Launcher
-
-    folder = Location.of(out)
-    sources = find_sources(inputs, exclude=folder)
-    encoder = Tokenizer.load(find_model(tokenizer, weights=False))
-    with Launcher() as launcher:
-        manifest = build_shards(sources, encoder, folder, validation_fraction, on_ray(launcher))
-    print_result(summarize(manifest), as_json)
-
-
-def inspect(
-    folder: str,
-    show: Annotated[int, Option(min=0, help="Decode this many documents.")] = 0,
-    as_json: Json = False,
-) -> None:
-    """Count what a shard set holds, and show which tokens are learned."""
-    from tokenmill.data.inspection import decoded_rows, summarize
-    from tokenmill.data.shards import DataManifest
-    from tokenmill.storage import Location
-    from tokenmill_jobs.console import print_result, print_rows
-
-    manifest = DataManifest.read(Location.of(folder))
-    rows = list(itertools.islice(decoded_rows(Location.of(folder), manifest), show))
-    print_result(summarize(manifest) | ({"rows": rows} if as_json else {}), as_json)
-    if not as_json:
-        print_rows(rows)
 
 
 def train(config: ConfigName, overrides: Overrides = None, as_json: Json = False) -> None:

@@ -7,15 +7,7 @@ import gguf
 
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.errors import UserError
-from tokenmill.text.bpe import SPLIT
-
-# The steps of a pre-tokenizer, and whether a word in the vocabulary skips the merges.
-_KNOWN_SPLITS = {
-    (("bytes by words",), False): "gpt-2",
-    (("digits", "bytes by words"), False): "smollm",
-    ((SPLIT, "bytes"), False): "qwen2",
-    ((SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|"), "bytes"), True): "llama-bpe",
-}
+from tokenmill.text.splits import split_name
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, model: ModelFolder) -> None:
@@ -55,25 +47,11 @@ def add_tokenizer(writer: gguf.GGUFWriter, model: ModelFolder) -> None:
 
 
 def _split_name(described: dict[str, Any]) -> str:
-    splitter = described["pre_tokenizer"] or {}
-    steps = tuple(map(_step, splitter.get("pretokenizers", [splitter])))
-    name = _KNOWN_SPLITS.get((steps, described["model"].get("ignore_merges", False)))
-    # Qwen's own tokenizers normalise to NFC, which most text already is.
-    normalizer = (described["normalizer"] or {"type": "NFC"})["type"]
-    if name is None or described["model"]["type"] != "BPE" or normalizer != "NFC":
+    name, model = split_name(described), described["model"]
+    # With Llama 3's split alone, a word that is in the vocabulary skips the merges.
+    if name is None or model["type"] != "BPE" or model["ignore_merges"] != (name == "llama-bpe"):
         raise UserError(
             "this tokenizer cannot be exported: only byte-level BPE that splits text as tokenmill, "
             "GPT-2, SmolLM, Qwen or Llama 3 does"
         )
     return name
-
-
-def _step(step: dict[str, Any]) -> str:
-    match step:
-        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": by_words}:
-            return "bytes by words" if by_words else "bytes"
-        case {"type": "Digits", "individual_digits": True}:
-            return "digits"
-        case {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
-            return pattern
-    return "unknown"

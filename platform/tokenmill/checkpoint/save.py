@@ -140,7 +140,7 @@ class Checkpointer:
         self._upload_metrics()
         CheckpointManifest(
             step=step,
-            data=plan.shards.fingerprint,
+            data=plan.data.fingerprint,
             config=plan.resolved_config(),
             state=counters,
             files=file_sizes(folder),

@@ -1,49 +1,53 @@
 """Chooses the validation split from the documents' contents, so copies fall on one side."""
 
+import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from tokenmill.data.shards import Split, TokenRow
+import numpy as np
+
+from tokenmill.data.rows import TokenRows
+from tokenmill.data.tokenizing import BYTES_PER_TOKEN, Tokenized
 
 _MIN_CUT_TOKENS = 4096
-_BYTES_PER_TOKEN = 4
-_SHARES_OF_BUDGET = 16
 
 
-def hold_out(
-    rows: Sequence[TokenRow], fraction: float, corpus_bytes: int, at_least_one: bool
-) -> dict[Split, list[TokenRow]]:
-    """Documents are held out whole, by hash.
+@dataclass(frozen=True)
+class Holdout:
+    """Documents are held out whole, by rank.
 
-    A text too large for that, one that alone would fill a sixteenth of the validation split,
-    gives up its last `fraction` instead. Otherwise a few books would yield nothing or far too much.
+    A text that would overfill the validation split by itself gives up its last `fraction` instead.
+    Otherwise a few books would yield nothing or far too much.
     """
-    budget = fraction * corpus_bytes / _BYTES_PER_TOKEN
-    large = max(budget / _SHARES_OF_BUDGET, _MIN_CUT_TOKENS)
-    ranks = [_rank(row) for row in rows]
-    cut = [row.loss_mask is None and len(row.ids) > large for row in rows]
-    threshold = fraction
-    if at_least_one and fraction and rows and not any(cut):
-        if len(set(ranks)) == 1:
-            cut = [True] * len(rows)
-        else:
-            distinct = sorted(set(ranks))
-            threshold = min(max(fraction, distinct[1]), distinct[-1])
 
-    splits: dict[Split, list[TokenRow]] = {"train": [], "validation": []}
-    for row, rank, is_cut in zip(rows, ranks, cut, strict=True):
-        tail = max(round(fraction * len(row.ids)), 2)
-        if is_cut and fraction and len(row.ids) >= tail + 2:
-            splits["train"].append(_part(row, slice(None, -tail)))
-            splits["validation"].append(_part(row, slice(-tail, None)))
-        else:
-            splits["validation" if rank < threshold and not is_cut else "train"].append(row)
-    return splits
+    fraction: float
+    below_rank: float
+    cut_above_tokens: float
+
+    @staticmethod
+    def of(fraction: float, corpus_bytes: int) -> "Holdout":
+        budget = fraction * corpus_bytes / BYTES_PER_TOKEN
+        return Holdout(fraction, fraction, max(budget, _MIN_CUT_TOKENS))
+
+    def for_few_documents(self, lowest_ranks: Iterable[float]) -> "Holdout":
+        """For when chance has left a split empty."""
+        if len(distinct := sorted(set(lowest_ranks))) > 1:
+            return dataclasses.replace(self, below_rank=distinct[1])
+        return dataclasses.replace(self, below_rank=0, cut_above_tokens=0)
+
+    def divide(self, tokenized: Tokenized, ranks: np.ndarray) -> tuple[TokenRows, TokenRows]:
+        """Training rows, and validation rows."""
+        rows, lengths = tokenized.rows, tokenized.rows.lengths
+        heads = np.where(ranks < self.below_rank, 0, lengths)
+        if self.fraction and rows.loss_mask is None:
+            tails = np.maximum((self.fraction * lengths).round().astype(np.int64), 2)
+            large = tokenized.sizes > self.cut_above_tokens
+            heads = np.where(large, lengths - tails * (lengths >= tails + 2), heads)
+        return rows.divide(heads)
 
 
-def _rank(row: TokenRow) -> float:
-    return int.from_bytes(hashlib.sha256(row.ids.data).digest()[:6]) / (1 << 48)
-
-
-def _part(row: TokenRow, part: slice) -> TokenRow:
-    return TokenRow(row.ids[part], None if row.loss_mask is None else row.loss_mask[part])
+def ranks_of(tokenized: Tokenized) -> np.ndarray:
+    """From 0 to 1."""
+    digests = b"".join([hashlib.sha256(ids.data).digest()[:8] for ids in tokenized.identities])
+    return (np.frombuffer(digests, ">u8") >> 16) / (1 << 48)

@@ -1,5 +1,6 @@
 """Which sample comes when: a pure function of the seed, the data and the sample's number."""
 
+import bisect
 import functools
 import hashlib
 from collections.abc import Sequence
@@ -26,13 +27,13 @@ class SampleOrder:
         shards, starts = self._epoch(epoch)
         first = _interval(starts, place) // WINDOW_SHARDS * WINDOW_SHARDS
         begin, end = starts[first], starts[min(first + WINDOW_SHARDS, len(shards))]
-        place = begin + self._permutation(int(end - begin), epoch, first)[place - begin]
+        place = begin + int(self._permutation(end - begin, epoch, first)[place - begin])
         slot = _interval(starts, place)
-        return int(shards[slot]), int(place - starts[slot])
+        return int(shards[slot]), place - starts[slot]
 
-    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, list[int]]:
         shards = self._permute(len(self._counts), epoch)
-        return shards, np.concatenate([[0], self._counts[shards].cumsum()])
+        return shards, [0, *self._counts[shards].cumsum().tolist()]
 
     def _permute(self, length: int, *path: int) -> np.ndarray:
         digest = hashlib.sha256(f"{self._key}/{path}".encode()).digest()
@@ -40,5 +41,23 @@ class SampleOrder:
         return np.random.RandomState(np.frombuffer(digest, "<u4")).permutation(length)
 
 
-def _interval(starts: np.ndarray, place: int) -> int:
-    return int(starts.searchsorted(place, side="right")) - 1
+def counts_before(weights: Sequence[int], number: int) -> list[int]:
+    """How many of a mixture's first samples each source gives. Each takes its share, as evenly
+    spaced as can be, of those that the sources before it left."""
+    counts, rest = [], sum(weights)
+    for weight in weights:
+        counts.append((2 * number * weight + rest) // (2 * rest))
+        number, rest = number - counts[-1], rest - weight
+    return counts
+
+
+def source_of(weights: Sequence[int], number: int) -> tuple[int, int]:
+    """(source, how many samples it has given before this one)."""
+    if len(weights) == 1:
+        return 0, number
+    pairs = zip(counts_before(weights, number), counts_before(weights, number + 1), strict=True)
+    return next((source, count) for source, (count, after) in enumerate(pairs) if after > count)
+
+
+def _interval(starts: list[int], place: int) -> int:
+    return bisect.bisect_right(starts, place) - 1

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenmill.data.order import WINDOW_SHARDS
+from tokenmill.data.cache import map_shard
 from tokenmill.data.shards import Shard, ShardEntry
 from tokenmill.storage import Location
 
 NO_LABEL = -100
+Sample = tuple[int, int]  # a shard, and a row of those cut from it
 
 
 class PackedRows(NamedTuple):
@@ -25,36 +26,38 @@ class PackedRows(NamedTuple):
 class PackedText:
     """Every token but a document's first is a label once. A shard's last row is padded."""
 
-    def __init__(self, folder: Location, shards: Sequence[ShardEntry], length: int) -> None:
-        self.length = length
-        self.samples_per_shard = [-(-(shard.tokens - 1) // length) for shard in shards]
-        self._shard = functools.lru_cache(WINDOW_SHARDS)(
-            lambda index: Shard.open(folder / shards[index].file)
-        )
+    def __init__(
+        self,
+        shards: Sequence[tuple[Location, ShardEntry]],
+        length: int,
+        kept_open: int,
+        cache_gb: float,
+    ) -> None:
+        self._shards, self._length, self._cache_gb = shards, length, cache_gb
+        self.samples_per_shard = [-(-(shard.tokens - 1) // length) for _, shard in shards]
+        self._shard = functools.lru_cache(kept_open)(self._open)
 
-    def spread(self, at_most: int) -> list[tuple[int, int]]:
-        """Samples spaced evenly over all shards."""
-        ends = np.cumsum([0, *self.samples_per_shard])
-        count = min(at_most, ends[-1])
-        numbers = np.arange(count) * ends[-1] // max(count, 1)
-        shards = ends.searchsorted(numbers, side="right") - 1
-        return list(zip(shards.tolist(), (numbers - ends[shards]).tolist(), strict=True))
-
-    def rows(self, samples: Sequence[tuple[int, int]], at_least: int = 0) -> PackedRows:
-        """A row for each (shard, sample), then rows of padding up to `at_least`."""
-        shape = max(len(samples), at_least), self.length
-        tokens, positions = np.zeros((2, *shape), np.int64)
-        labels, present = np.full(shape, NO_LABEL), np.zeros(shape, bool)
+    def rows(self, samples: Sequence[Sample], at_least: int = 0) -> PackedRows:
+        """A row for each sample, then rows of padding up to `at_least`."""
+        shape = max(len(samples), at_least), self._length + 1
+        ids, counts = np.zeros(shape, np.int64), np.zeros((shape[0], 1), np.int64)
+        begins, learned = np.zeros(shape, bool), np.ones(shape, bool)
         for row, (index, sample) in enumerate(samples):
-            shard, start = self._shard(index), sample * self.length
-            ids = shard.ids[start : start + self.length + 1]
-            count = len(ids) - 1
-            first, last = shard.offsets.searchsorted([start, start + count], side="right")
-            boundaries = shard.offsets[first:last] - start
+            shard, start = self._shard(index), sample * self._length
+            end = min(start + shape[1], len(shard.ids))
+            ids[row, : end - start], counts[row] = shard.ids[start:end], end - start - 1
+            first, last = shard.offsets.searchsorted((start, end))
+            if last > first:
+                begins[row, shard.offsets[first:last] - start] = True
+            if shard.mask_bits is not None:
+                learned[row, : end - start] = shard.loss_mask(start, end)
 
-            tokens[row, :count], labels[row, :count], present[row, :count] = ids[:-1], ids[1:], True
-            labels[row, boundaries - 1] = NO_LABEL
-            labels[row, :count][~shard.loss_mask(start + 1, start + 1 + count)] = NO_LABEL
-            edges = np.concatenate([[0], boundaries, [count]])
-            positions[row, :count] = np.arange(count) - edges[:-1].repeat(np.diff(edges))
-        return PackedRows(tokens, positions, labels, present)
+        columns = np.arange(self._length)
+        present = columns < counts
+        positions = columns - np.maximum.accumulate(columns * begins[:, :-1], axis=1)
+        labels = np.where(present & learned[:, 1:] & ~begins[:, 1:], ids[:, 1:], NO_LABEL)
+        return PackedRows(ids[:, :-1] * present, positions * present, labels, present)
+
+    def _open(self, index: int) -> Shard:
+        folder, entry = self._shards[index]
+        return Shard.of(map_shard(folder / entry.file, self._cache_gb))

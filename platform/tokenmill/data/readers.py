@@ -1,81 +1,58 @@
-"""Reads users' files into documents."""
+"""Reads any of users' files as records."""
 
-import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Any
 
-import charset_normalizer
-from pydantic import BaseModel, ConfigDict, ValidationError
+import pyarrow as pa
 
-from tokenmill.errors import UserError, describe_invalid
-from tokenmill.storage import Location
-from tokenmill.text.chat import Message
-
-# Left to choose among all code pages, the library takes Latin-1 books for Central European.
-_OTHER_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
-_NOT_TEXT = {
-    *(".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx"),
-    *(".gz", ".zst", ".bz2", ".xz", ".zip", ".tar", ".pdf", ".docx", ".epub"),
-}
+from tokenmill.data.decoding import NOT_TEXT, TextFile
+from tokenmill.data.fields import known_names, plain_name
+from tokenmill.data.formats import Format
+from tokenmill.data.options import ReadOptions
+from tokenmill.data.pieces import Piece
+from tokenmill.data.records import Record, Unreadable
+from tokenmill.data.table_readers import read_arrow, read_delimited, read_parquet
+from tokenmill.data.text_readers import read_json, read_plain
+from tokenmill.errors import UserError
 
 
-@dataclass(frozen=True)
-class Document:
-    origin: str  # the file, and the line if it holds several
-    content: str | list[Message]
-
-    @property
-    def text(self) -> str:
-        if isinstance(self.content, str):
-            return self.content
-        return "\n".join(message.content for message in self.content)
-
-
-class _Row(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    text: str | None = None
-    messages: list[Message] | None = None
-
-
-def read_text(file: Location) -> str:
-    """Without a byte-order mark, and with \\n for every line end."""
-    data, text = file.read(), None
+def read_records(piece: Piece, options: ReadOptions) -> Iterator[Record]:
+    """A file so damaged that its later rows cannot be found is an error, not a bad row."""
     try:
-        # Not left to the library, which takes one valid UTF-8 file in 25 for Windows-1252.
-        text = data.decode()
-    except UnicodeDecodeError:
-        if match := charset_normalizer.from_bytes(data, cp_isolation=_OTHER_ENCODINGS).best():
-            text = str(match)
-    if text is None:
-        raise UserError(f"{file} is not UTF-8, UTF-16 or Windows-1252 text: save it as UTF-8")
-    if "\0" in text:
-        raise UserError(f"{file} holds NUL characters: remove them, or save it as UTF-8 text")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        if options.rows is None:
+            yield from _records(piece, options)
+            return
+        for place, number, value in _records(piece, options):
+            rows = nested_rows(value, options.rows) if isinstance(value, dict) else [value]
+            yield from (Record(place, number, row) for row in rows)
+    except UnicodeError:
+        raise UserError(f"{piece.file}: {NOT_TEXT}") from None
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"{piece.file} cannot be read: {error}") from None
 
 
-def read_documents(file: Location) -> Iterator[Document]:
-    """A JSON Lines file holds a document on each line. Any other text file is one document."""
-    suffix = os.path.splitext(file.name)[1].lower()
-    if suffix in _NOT_TEXT:
-        raise UserError(f"{file}: {suffix} files cannot be read: convert it to .txt or .jsonl")
-    if suffix not in (".jsonl", ".ndjson"):
-        yield Document(str(file), read_text(file))
+def _records(piece: Piece, options: ReadOptions) -> Iterator[Record]:
+    match Format.of(piece.file.path).layout:
+        case "parquet":
+            return read_parquet(piece, known_names(options))
+        case "arrow":
+            return read_arrow(piece.file, known_names(options))
+        case "table":
+            return read_delimited(TextFile.of(piece.file, options.encoding), known_names(options))
+        case "json":
+            return read_json(piece, TextFile.of(piece.file, options.encoding))
+        case "text":
+            return read_plain(piece, TextFile.of(piece.file, options.encoding), options.split)
+
+
+def nested_rows(row: dict[str, Any], path: str) -> Iterator[Any]:
+    """The rows at a dotted path. Each also has the fields of those around it."""
+    step, _, rest = path.partition(".")
+    key = next((key for key in row if plain_name(key) == plain_name(step)), None)
+    if key is None or not row[key]:
+        yield Unreadable(f"it has no rows under `{step}`. Its fields are {', '.join(row)}")
         return
-    for number, line in enumerate(read_text(file).split("\n"), start=1):
-        if line.strip():
-            yield _parse_row(line, f"{file}, line {number}")
-
-
-def _parse_row(line: str, origin: str) -> Document:
-    try:
-        row = _Row.model_validate_json(line)
-    except ValidationError as error:
-        problem = describe_invalid(error.errors()).replace("at line 1 column", "at column")
-        raise UserError(f"{origin}: {problem}. Each line must be one JSON object") from None
-    if row.messages is not None and row.text is None:
-        return Document(origin, row.messages)
-    if row.text is not None and row.messages is None:
-        return Document(origin, row.text)
-    fields = ", ".join(sorted(row.model_fields_set)) or "no fields"
-    raise UserError(f"{origin}: a row needs either `text` or `messages`; this one has {fields}")
+    around = {name: value for name, value in row.items() if name != key}
+    for inner in row[key] if isinstance(row[key], list) else [row[key]]:
+        inner = around | (inner if isinstance(inner, dict) else {key: inner})
+        yield from nested_rows(inner, rest) if rest else [inner]

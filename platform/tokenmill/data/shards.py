@@ -4,24 +4,22 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tokenmill.artifacts import Manifest, fingerprint
+from tokenmill.data.rows import TokenRows
+from tokenmill.data.tally import Losses
 from tokenmill.errors import UserError
 from tokenmill.storage import Location
 
 Split = Literal["train", "validation"]
 TOKENIZER_FOLDER = "tokenizer"
 SHARD_NAME = re.compile(r"(train|validation)-[0-9a-f]{20}\.arrow")
-
-
-class TokenRow(NamedTuple):
-    ids: np.ndarray
-    loss_mask: np.ndarray | None  # None: every token is learned
+SHARD_TOKENS = 16 << 20
 
 
 class ShardEntry(BaseModel):
@@ -32,7 +30,7 @@ class ShardEntry(BaseModel):
     size: int
 
 
-class DataManifest(Manifest):
+class DataManifest(Losses, Manifest):
     KIND: ClassVar[str] = "shards"
     FORMAT: ClassVar[int] = 1
 
@@ -40,8 +38,14 @@ class DataManifest(Manifest):
     tokenizer: str
     validation_fraction: float
     documents: int
-    empty_documents: int
     text_bytes: int
+    options: dict[str, Any] = Field(default_factory=dict)  # those that are not the default
+    pairs: bool = False  # each chosen row is followed by its rejected one
+    shapes: dict[str, int] = Field(default_factory=dict)  # input rows, by how they were read
+    lengths: dict[int, int] = Field(
+        default_factory=dict
+    )  # rows, by the least power of two that holds their tokens
+    first_skipped_rows: list[str] = Field(default_factory=list)
     shards: list[ShardEntry]
 
     @staticmethod
@@ -49,7 +53,7 @@ class DataManifest(Manifest):
         manifest = DataManifest.find(folder)
         if manifest is None:
             raise UserError(f"{folder} holds no finished shards: run `tokenmill data build`")
-        if damaged := manifest.damaged(folder):
+        if damaged := missing_shards(folder, manifest.shards):
             raise UserError(f"{folder / damaged[0]} is missing or cut short: build the data again")
         return manifest
 
@@ -61,35 +65,70 @@ class DataManifest(Manifest):
     def split(self, split: Split) -> list[ShardEntry]:
         return [shard for shard in self.shards if shard.split == split]
 
-    def damaged(self, folder: Location) -> list[str]:
-        """The shards that are missing or cut short."""
-        sizes = {info.base_name: info.size for info in folder.listing()}
-        return [shard.file for shard in self.shards if sizes.get(shard.file) != shard.size]
+
+def missing_shards(folder: Location, shards: Sequence[ShardEntry]) -> list[str]:
+    """Or cut short."""
+    sizes = {info.base_name: info.size for info in folder.listing()}
+    return [shard.file for shard in shards if sizes.get(shard.file) != shard.size]
 
 
-def write_shard(
-    folder: Location, split: Split, rows: Sequence[TokenRow], vocab_size: int
-) -> ShardEntry:
-    offsets = np.cumsum([0, *(len(row.ids) for row in rows)])
-    dtype = np.uint16 if vocab_size <= 1 << 16 else np.uint32
-    ids = np.concatenate([row.ids for row in rows], dtype=dtype, casting="unsafe")
-    if all(row.loss_mask is None for row in rows):
-        masks = pa.nulls(len(rows), pa.large_list(pa.bool_()))
-    else:
-        flat = [
-            np.ones(len(row.ids), bool) if row.loss_mask is None else row.loss_mask for row in rows
-        ]
-        masks = pa.LargeListArray.from_arrays(offsets, np.concatenate(flat))
-    batch = pa.record_batch(
-        {"tokens": pa.LargeListArray.from_arrays(offsets, ids), "loss_mask": masks}
-    )
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    contents = memoryview(sink.getvalue())
-    name = f"{split}-{hashlib.sha256(contents).hexdigest()[:20]}.arrow"
-    (folder / name).write(contents)
-    return ShardEntry(file=name, split=split, rows=len(rows), tokens=len(ids), size=len(contents))
+def shard_digest(contents: pa.Buffer) -> str:
+    return hashlib.sha256(contents).hexdigest()[:20]
+
+
+class ShardWriter:
+    """Gathers rows, and writes a shard whenever it has enough."""
+
+    def __init__(self, folder: Location, split: Split, vocab_size: int) -> None:
+        self._folder, self._split = folder, split
+        self._dtype = np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.uint32)
+        self._written: list[ShardEntry] = []
+        self._begin()
+
+    def add(self, rows: TokenRows) -> None:
+        if not len(rows.ids):
+            return
+        if rows.loss_mask is not None:
+            self._masks.append((self._tokens, rows.loss_mask))
+        self._ids += rows.ids.astype(self._dtype).data
+        self._lengths.append(rows.lengths)
+        self._tokens += len(rows.ids)
+        if self._tokens >= SHARD_TOKENS:
+            self.finish()
+
+    def finish(self) -> list[ShardEntry]:
+        """All that it has written."""
+        if self._tokens:
+            self._written.append(self._write(self._batch()))
+            self._begin()
+        return self._written
+
+    def _begin(self) -> None:
+        self._ids, self._tokens = bytearray(), 0
+        self._lengths: list[np.ndarray] = []
+        self._masks: list[tuple[int, np.ndarray]] = []
+
+    def _batch(self) -> pa.RecordBatch:
+        offsets = np.concatenate([[0], *self._lengths]).cumsum()
+        tokens = pa.LargeListArray.from_arrays(offsets, np.frombuffer(self._ids, self._dtype))
+        masks = pa.nulls(len(tokens), pa.large_list(pa.bool_()))
+        if self._masks:
+            learned = np.ones(self._tokens, bool)
+            for start, mask in self._masks:
+                learned[start : start + len(mask)] = mask
+            masks = pa.LargeListArray.from_arrays(offsets, learned)
+        return pa.record_batch({"tokens": tokens, "loss_mask": masks})
+
+    def _write(self, batch: pa.RecordBatch) -> ShardEntry:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        contents = sink.getvalue()
+        name = f"{self._split}-{shard_digest(contents)}.arrow"
+        (self._folder / name).write(memoryview(contents))
+        return ShardEntry(
+            file=name, split=self._split, rows=len(batch), tokens=self._tokens, size=len(contents)
+        )
 
 
 @dataclass(frozen=True)
@@ -101,8 +140,8 @@ class Shard:
     mask_bits: pa.BooleanArray | None
 
     @staticmethod
-    def open(file: Location) -> "Shard":
-        batch = pa.ipc.open_file(file.map()).get_batch(0)
+    def of(contents: pa.Buffer) -> "Shard":
+        batch = pa.ipc.open_file(contents).get_batch(0)
         tokens, masks = batch["tokens"], batch["loss_mask"]
         return Shard(
             tokens.values.to_numpy(zero_copy_only=True),

@@ -6,36 +6,23 @@ import functools
 import json
 import re
 import secrets
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
 import jinja2
 import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from pydantic import ConfigDict
 
 from tokenmill.errors import UserError
+from tokenmill.text.messages import CallingMessage, Message
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import Json, as_plain_turns, call_text
 
-Role = Literal["system", "user", "assistant", "tool"]
-# `user` stands for all text that comes from outside: system, user and tool messages.
+# `user` stands for all text that comes from outside: system, user and tool messages, and
+# answers that are not to be learned.
 Author = Literal["template", "user", "assistant"]
 
-
-@dataclass(frozen=True)
-class Message:
-    # Read from a file, a field that we would not render, such as a tool call, is an error.
-    __pydantic_config__ = ConfigDict(extra="forbid")
-
-    role: Role
-    content: str
-
-
-@dataclass(frozen=True)
-class CallingMessage(Message):
-    tool_calls: list[Json]  # each {"type": "function", "function": {"name", "arguments"}}
+_THINK = re.compile(r"((?:<think>\s*)?</think>\s*|<think>\s*|\n</think>\s*)")
 
 
 class Segment(NamedTuple):
@@ -52,7 +39,7 @@ def _refuse(reason: str) -> NoReturn:
     raise jinja2.TemplateError(reason)
 
 
-def _environment() -> jinja2.Environment:
+def _environment(now: Callable[[], datetime.datetime]) -> jinja2.Environment:
     """What templates written for transformers expect."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -61,12 +48,14 @@ def _environment() -> jinja2.Environment:
         value, **{"ensure_ascii": False, **options}
     )
     environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    environment.globals["strftime_now"] = lambda form: now().strftime(form)
     return environment
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, now: Callable[[], datetime.datetime] = datetime.datetime.now
+    ) -> None:
         if tokenizer.chat_template is None:
             raise UserError("this model has no chat template: give it a plain prompt instead")
         self._tokenizer = tokenizer
@@ -75,14 +64,18 @@ class ChatRenderer:
             r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", tokenizer.chat_template
         )
         try:
-            self._template = _environment().from_string(source)
+            self._template = _environment(now).from_string(source)
         except jinja2.TemplateError as error:
             raise UserError(f"the model's chat template is not valid: {error}") from None
         specials = sorted(tokenizer.special_tokens.values(), key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
 
     def render(
-        self, messages: Sequence[Message], prompt_reply: bool, tools: Sequence[Json] = ()
+        self,
+        messages: Sequence[Message],
+        prompt_reply: bool,
+        tools: Sequence[Json] = (),
+        unlearned: Container[int] = (),
     ) -> list[Segment]:
         """Renders twice, once with marks around the contents, and reads the marks back."""
         text = self._apply(messages, prompt_reply, tools)
@@ -90,25 +83,37 @@ class ChatRenderer:
         marked_tools = self._marked_json(list(tools), mark)
         # A template that inspects contents may react to marks; special tokens still get theirs.
         for specials_only in (False, True):
-            marked = [self._marked(message, mark, specials_only) for message in messages]
+            marked = [
+                self._marked(message, number not in unlearned, mark, specials_only)
+                for number, message in enumerate(messages)
+            ]
             segments = list(_segments(self._apply(marked, prompt_reply, marked_tools), mark))
             if "".join(segment.text for segment in segments) == text:
                 return segments
         raise UserError("the chat template alters special tokens in a message: remove them")
 
     def encode(
-        self, messages: Sequence[Message], prompt_reply: bool, tools: Sequence[Json] = ()
+        self,
+        messages: Sequence[Message],
+        prompt_reply: bool,
+        tools: Sequence[Json] = (),
+        unlearned: Container[int] = (),
     ) -> EncodedChat:
         """The ids of the rendered text, except that special-token strings in messages stay text."""
-        segments = self.render(messages, prompt_reply, tools)
+        segments = self.render(messages, prompt_reply, tools, unlearned)
         text = "".join(segment.text for segment in segments)
         lengths = [len(segment.text) for segment in segments]
         in_message, by_assistant = (
             np.repeat([segment.author in authors for segment in segments], lengths)
             for authors in (("user", "assistant"), ("assistant",))
         )
-        tokens = self._tokens(text, in_message)
-        loss_mask = [bool(by_assistant[start:end].any()) for _, start, end in tokens]
+        for number, start, end in _call_spans(messages, text, in_message):
+            by_assistant[start:end] = number not in unlearned
+        if any(_THINK.search(m.content) for m in messages if m.role == "assistant"):
+            for start, end in (tags.span() for tags in _THINK.finditer(text)):
+                by_assistant[start:end] = by_assistant[max(start - 1, 0) : end + 1].any()
+        tokens, learned = self._tokens(text, in_message), by_assistant.tobytes()
+        loss_mask = [1 in learned[start:end] for _, start, end in tokens]
         spoken_until = None  # while only spaces have followed the assistant's text
         for index, (token, start, end) in enumerate(tokens):
             if loss_mask[index]:
@@ -144,14 +149,16 @@ class ChatRenderer:
         close_stretch(len(text))
         return tokens
 
-    def _marked(self, message: Message, mark: str, specials_only: bool) -> Message:
+    def _marked(self, message: Message, learned: bool, mark: str, specials_only: bool) -> Message:
         """Special tokens are marked apart, so they keep their marks if a template cuts the rest."""
-        opener = mark + ("a" if message.role == "assistant" else "u")
+        opener = mark + ("a" if learned and message.role == "assistant" else "u")
         pieces = self._special.split(message.content)
         for index, piece in enumerate(pieces):
-            # Outer spaces stay outside the marks, where a template can still trim them.
-            if (index % 2 or not specials_only) and (core := piece.strip()):
-                pieces[index] = piece.replace(core, f"{opener}{core}{mark}e", 1)
+            if index % 2 or not specials_only:
+                # Templates cut an answer at the tags of its reasoning, so those stay unmarked.
+                parts = [piece] if index % 2 or message.role != "assistant" else _THINK.split(piece)
+                parts[::2] = [_between(opener, part, f"{mark}e") for part in parts[::2]]
+                pieces[index] = "".join(parts)
         changes: dict[str, Any] = {"content": "".join(pieces)}
         if isinstance(message, CallingMessage):
             changes["tool_calls"] = self._marked_json(message.tool_calls, mark)
@@ -202,6 +209,27 @@ class ChatRenderer:
             return self._template.render(**self._tokenizer.named_tokens, **variables)
         except (jinja2.TemplateError, TypeError) as error:
             raise UserError(f"the chat template refused these messages: {error}") from None
+
+
+def _between(opener: str, text: str, closer: str) -> str:
+    """Outer spaces stay outside the marks, where a template can still trim them."""
+    return text.replace(core, opener + core + closer, 1) if (core := text.strip()) else text
+
+
+def _call_spans(
+    messages: Sequence[Message], text: str, in_message: np.ndarray
+) -> Iterator[tuple[int, int, int]]:
+    """(message, start, end). The template writes a tool call, but the assistant must learn it."""
+    at = 0
+    for number, message in enumerate(messages):
+        for place, call in enumerate(getattr(message, "tool_calls", ())):
+            written = call_text(**call["function"])
+            start = text.find(written, at)
+            while start >= 0 and in_message[start]:  # only quoted there
+                start = text.find(written, start + 1)
+            if start >= 0:
+                at = start + len(written)
+                yield number, start - bool(place or message.content), at
 
 
 def _segments(marked: str, mark: str) -> Iterator[Segment]:

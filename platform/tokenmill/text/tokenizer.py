@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tokenizers
 
 from tokenmill.errors import UserError
@@ -56,7 +55,8 @@ class Tokenizer:
         return backend
 
     @functools.cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
+    def literal(self) -> tokenizers.Tokenizer:
+        """A backend to which special-token strings are text."""
         backend = self._parse()
         backend.encode_special_tokens = True
         return backend
@@ -112,23 +112,7 @@ class Tokenizer:
         return ids or [self.eos_id]
 
     def encode_literal(self, text: str) -> tokenizers.Encoding:
-        """Special-token strings stay text."""
-        return self._literal.encode_batch([text], add_special_tokens=False)[0]
-
-    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Each text from start token to end token. Special-token strings stay text."""
-        cut = [list(self._passages(text)) for text in texts]
-        passages = [passage for document in cut for passage in document]
-        # In groups, because an encoding takes about a hundred bytes a token.
-        encoded = (
-            np.array(encoding.ids, np.uint32)
-            for start in range(0, len(passages), 1024)
-            for encoding in self._literal.encode_batch_fast(
-                passages[start : start + 1024], add_special_tokens=False
-            )
-        )
-        first, last = np.array(self.bos_ids, np.uint32), np.array([self.eos_id], np.uint32)
-        return [np.concatenate([first, *(next(encoded) for _ in each), last]) for each in cut]
+        return self.literal.encode_batch([text], add_special_tokens=False)[0]
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=not keep_special)
@@ -143,17 +127,6 @@ class Tokenizer:
         if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(fallback[1])
         return piece.replace("▁", " ").encode()
-
-    def _passages(self, text: str) -> Iterator[str]:
-        """Cuts a long text, so that it encodes in parallel, only where that changes no token."""
-        start = 0
-        for end in word_ends(text):
-            before, after = text[end - 256 : end], text[end : end + 256]
-            apart = self.encode_literal(before).ids + self.encode_literal(after).ids
-            if apart == self.encode_literal(before + after).ids:
-                yield text[start:end]
-                start = end
-        yield text[start:]
 
 
 def word_ends(text: str) -> Iterator[int]:

@@ -35,7 +35,7 @@ def _start(plan: Plan) -> Any:
         mode=plan.run.wandb,
         project=plan.run.wandb_project,
         name=plan.folder.name,
-        id=fingerprint(str(plan.folder), plan.shards.fingerprint)[:16],
+        id=fingerprint(str(plan.folder), plan.data.fingerprint)[:16],
         resume="allow",
         dir=plan.folder.path if plan.folder.is_local else tempfile.gettempdir(),
         config=plan.resolved_config(),

@@ -14,14 +14,14 @@ from pydantic import (
     model_validator,
 )
 
+from tokenmill.data.cache import DEFAULT_CACHE_GB
+from tokenmill.data.options import BuildOptions, Strings
 from tokenmill.model.config import RopeScaling
 from tokenmill.ranges import parse_range
+from tokenmill.text.tokenizer_training import Algorithm
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Width = Annotated[int, Field(gt=0, multiple_of=8)]  # grouped matmul needs 16-byte strides
-Strings = Annotated[
-    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
 
 
 class Section(BaseModel):
@@ -41,13 +41,23 @@ class RunSection(Section):
 
 class TokenizerSection(Section):
     vocab_size: PositiveInt = 32_768
+    algorithm: Algorithm = "bpe"
     path: str | None = None  # use this tokenizer instead of training one
 
 
-class DataSection(Section):
+class DataSection(BuildOptions):
     path: str | None = None
-    inputs: Strings = []
-    validation_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.01
+    mix: dict[str, PositiveFloat] = Field(
+        default_factory=dict
+    )  # folders of shards, with their weights
+    inputs: Strings = Field(default_factory=list)
+    cache_gb: NonNegativeFloat = DEFAULT_CACHE_GB
+
+    @model_validator(mode="after")
+    def _check_mix(self) -> Self:
+        if self.mix and (self.path or self.inputs):
+            raise ValueError("mix takes the place of path and inputs: remove those")
+        return self
 
 
 class ModelSection(Section):

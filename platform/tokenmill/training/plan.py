@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.artifacts import MANIFEST
-from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.checkpoint.folder import ModelFolder, find_model
 from tokenmill.checkpoint.manifest import (
     CHECKPOINTS,
     CheckpointManifest,
     RunManifest,
     newest_checkpoint,
 )
-from tokenmill.data.shards import TOKENIZER_FOLDER, DataManifest
+from tokenmill.data.mixture import Mixture
 from tokenmill.errors import UserError
 from tokenmill.model.config import ModelConfig
 from tokenmill.model.families import family_of
 from tokenmill.storage import Location
-from tokenmill.text.bpe import TURN_END
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer_training import TURN_END
 from tokenmill.tracking.metrics import METRICS
-from tokenmill.training.config import Config, ModelSection, RunSection, TrainSection
+from tokenmill.training.config import Config, DataSection, ModelSection, RunSection, TrainSection
 from tokenmill.training.sizing import derive_shape, derive_training
 
 log = logging.getLogger(__name__)
@@ -40,8 +40,7 @@ _SHAPE_THE_RESULT = {
 class Plan:
     run: RunSection
     folder: Location
-    data: Location
-    shards: DataManifest
+    data: Mixture
     model: ModelConfig
     init: str | None
     init_fingerprint: str | None
@@ -50,7 +49,9 @@ class Plan:
 
     def resolved_config(self) -> dict[str, Any]:
         return {
-            "data": {"path": str(self.data)},
+            "data": {"mix": self.data.shares}
+            if len(self.data.sets) > 1
+            else {"path": str(self.data)},
             "model": {
                 "init": self.init,
                 "init_fingerprint": self.init_fingerprint,
@@ -64,10 +65,11 @@ class Plan:
 
 
 def plan_run(config: Config) -> Plan:
-    if config.data.path is None:
-        raise UserError("data.path: required. Name a folder that `tokenmill data build` wrote")
-    data = Location.of(config.data.path)
-    shards, tokenizer = DataManifest.read(data), Tokenizer.load(data / TOKENIZER_FOLDER)
+    data = _mixture(config.data)
+    tokenizer = data.load_tokenizer()
+    if named := config.tokenizer.path:
+        wanted = Tokenizer.load(find_model(named, weights=False))
+        _check_tokenizer(data, tokenizer, wanted, "tokenizer.path", named)
     length, init, init_fingerprint = config.train.sequence_length, None, None
     if config.model.init is None:
         # Padded: matrix kernels are faster on such sizes.
@@ -77,11 +79,7 @@ def plan_run(config: Config) -> Plan:
         stop_tokens = sorted({tokenizer.eos_id, *turn_ends})
     else:
         source = ModelFolder.open(config.model.init)
-        if not source.tokenizer.same_ids_as(tokenizer):
-            raise UserError(
-                f"the shards in {data} were made with another tokenizer than model.init has: "
-                f"build them again with --tokenizer {config.model.init}"
-            )
+        _check_tokenizer(data, tokenizer, source.tokenizer, "model.init", config.model.init)
         model = _continued_shape(config.model, source.config, length)
         init, init_fingerprint = source.source, source.weights_fingerprint()
         stop_tokens = sorted(source.stop_tokens)
@@ -91,7 +89,27 @@ def plan_run(config: Config) -> Plan:
     folder = Location.of(config.run.dir)
     if folder.exists() and not folder.is_folder():
         raise UserError(f"run.dir: {folder} is a file, not a folder")
-    return Plan(config.run, folder, data, shards, model, init, init_fingerprint, stop_tokens, train)
+    return Plan(config.run, folder, data, model, init, init_fingerprint, stop_tokens, train)
+
+
+def _mixture(section: DataSection) -> Mixture:
+    if not (weights := {section.path: 1.0} if section.path else section.mix):
+        raise UserError("data.path: required. Name a folder that `tokenmill data build` wrote")
+    mixture = Mixture.read(weights, section.cache_gb)
+    if of_pairs := [one.folder for one in mixture.sets if one.manifest.pairs]:
+        raise UserError(
+            f"{of_pairs[0]} holds preference pairs, and pretraining would learn the rejected "
+            "answers too. Build the others as chats, with --map completion=chosen"
+        )
+    return mixture
+
+
+def _check_tokenizer(data: Mixture, own: Tokenizer, wanted: Tokenizer, key: str, name: str) -> None:
+    if not wanted.same_ids_as(own):
+        raise UserError(
+            f"the shards in {data} were made with another tokenizer than {key} has: "
+            f"build them again with --tokenizer {name}"
+        )
 
 
 def _continued_shape(section: ModelSection, model: ModelConfig, length: int) -> ModelConfig:
@@ -143,8 +161,11 @@ def check_resume(plan: Plan) -> int:
 
     conflicts = differences("model", now["model"].keys() - {"init"})
     conflicts += differences("train", _FIXED_FOR_A_RUN)
-    if saved.data != plan.shards.fingerprint:
-        conflicts.append(f"the data in {plan.data} is not what it was trained on")
+    if saved.data != plan.data.fingerprint:
+        conflicts.append(
+            f"the data in {plan.data} is not what it was trained on"
+            + ", or not in those shares" * (len(plan.data.sets) > 1)
+        )
     changes = differences("train", _SHAPE_THE_RESULT)
     if saved.step >= plan.train.steps:
         conflicts += changes

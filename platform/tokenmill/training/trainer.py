@@ -11,12 +11,10 @@ from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.checkpoint.load import StoredTensors, read_parameters
 from tokenmill.checkpoint.manifest import TRAINING_STATE
 from tokenmill.data.packing import PackedRows
-from tokenmill.data.shards import TOKENIZER_FOLDER
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.request import SamplingParams
 from tokenmill.kernels.interface import BLOCK_TOKENS
-from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.training.blocks import prepare_blocks
 from tokenmill.training.execution import Execution
 from tokenmill.training.guard import SpikeGuard
@@ -35,7 +33,7 @@ class Trainer:
 
     def __init__(self, plan: Plan, execution: Execution, ranks: Ranks) -> None:
         self._plan, self._ranks = plan, ranks
-        self.tokenizer = Tokenizer.load(plan.data / TOKENIZER_FOLDER)
+        self.tokenizer = plan.data.load_tokenizer()
         self._objective = Pretraining(plan, execution, ranks, self.tokenizer)
         self.model = ZeroModel(plan, execution, ranks, self._objective.module)
         prepare_blocks(self.model.decoder, plan.train, execution)

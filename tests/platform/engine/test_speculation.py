@@ -10,7 +10,7 @@ from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.request import Request, SamplingParams
 from tokenmill.errors import UserError
 from tokenmill.kernels.cpu.backend import CpuKernels
-from tokenmill.text.bpe import train_bpe
+from tokenmill.text.tokenizer_training import train_tokenizer
 
 OFF = EngineOptions(speculate="off")
 PROMPTS = [[5, 6, 7], list(range(40)), [9]]
@@ -83,6 +83,6 @@ def test_guessing_backs_off_when_it_does_not_pay(model, tokenizer, tmp_path):
 
 
 def test_a_draft_must_share_the_tokenizer(model, tmp_path):
-    other = save_stock(stock_model("llama"), train_bpe(sentences(50), 300), tmp_path)
+    other = save_stock(stock_model("llama"), train_tokenizer(sentences(50), 300), tmp_path)
     with pytest.raises(UserError, match="another tokenizer"):
         load_engine(model, EngineOptions(speculate=other))

@@ -7,7 +7,8 @@ from tests.helpers import SMOL
 from tokenmill.checkpoint.folder import find_model
 from tokenmill.errors import UserError
 from tokenmill.storage import Location
-from tokenmill.text.chat import ChatRenderer, Message
+from tokenmill.text.chat import ChatRenderer
+from tokenmill.text.messages import Message
 from tokenmill.text.tokenizer import Tokenizer
 
 TRIMMING = (

@@ -1,43 +1,85 @@
+import json
+
 import pytest
+import tokenizers
 import transformers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.helpers import GPT2, SMOL, sentences
 from tokenmill.checkpoint.folder import find_model
 from tokenmill.errors import UserError
-from tokenmill.text.bpe import SPECIAL_TOKENS, train_bpe
+from tokenmill.storage import Location
+from tokenmill.text.bulk import BulkEncoder
 from tokenmill.text.stream import TextStream
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.text.tokenizer_training import SPECIAL_TOKENS, train_tokenizer
 
 texts = st.lists(st.text() | st.sampled_from([*SPECIAL_TOKENS, "e\u0301", "\r\n", " the"])).map(
     "".join
 )
 
 
+@pytest.fixture(scope="module")
+def unigram():
+    return train_tokenizer(sentences(200), 300, "unigram")
+
+
 @given(texts)
-def test_any_document_round_trips_and_special_strings_stay_text(tokenizer, text):
-    *ids, end = tokenizer.encode_documents([text])[0].tolist()
-    assert end == tokenizer.eos_id
-    assert not tokenizer.special_tokens.keys() & set(ids)
-    assert tokenizer.decode(ids) == text
+def test_any_document_round_trips_and_special_strings_stay_text(tokenizer, unigram, text):
+    for each in (tokenizer, unigram):
+        ids = BulkEncoder(each).encode([text])[0].tolist()
+        assert not each.special_tokens.keys() & set(ids)
+        assert each.decode(ids) == text
+
+
+def test_a_unigram_tokenizer_learns_words_and_loads_in_transformers(unigram, tmp_path):
+    unigram.save(Location.of(tmp_path))
+    text = "At 3 the otter swims 在 the river.<|im_end|>"
+    assert json.loads(unigram.files["tokenizer.json"])["model"]["type"] == "Unigram"
+    assert unigram.special_tokens == dict(enumerate(SPECIAL_TOKENS))
+    assert len(unigram.encode_prompt(" the otter")) < 5
+    stock = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert unigram.encode_prompt(text) == stock(text).input_ids
 
 
 def test_training_is_repeatable_and_reserves_the_chat_tokens(tokenizer):
-    assert train_bpe(sentences(200), 340).fingerprint == tokenizer.fingerprint
+    assert train_tokenizer(sentences(200), 340).fingerprint == tokenizer.fingerprint
     assert tokenizer.vocab_size == 340
     assert tokenizer.special_tokens == dict(enumerate(SPECIAL_TOKENS))
     with pytest.raises(UserError, match="vocabulary size"):
-        train_bpe(["text"], 100)
+        train_tokenizer(["text"], 100)
 
 
-@pytest.mark.parametrize("name", [None, SMOL, GPT2])
-def test_cutting_a_long_document_changes_no_token(tokenizer, name):
-    if name:
-        tokenizer = Tokenizer.load(find_model(name, weights=False))
-    text = "".join(f"{line}\n\n  {i};\n" for i, line in enumerate(sentences(3000)))
-    assert len(list(tokenizer._passages(text))) > 3
-    assert tokenizer.encode_documents([text])[0][:-1].tolist() == tokenizer.encode_literal(text).ids
+@pytest.fixture(scope="module", params=["ours", "unigram", "prefixed", "spaced", SMOL, GPT2])
+def bulk(request, tokenizer, unigram):
+    """The library's tokenizer, and a BulkEncoder whose memory of words fills as examples pass."""
+    if request.param in ("prefixed", "spaced"):  # these cannot go word by word
+        backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+        if request.param == "prefixed":
+            backend.normalizer = tokenizers.normalizers.Prepend("a")
+        else:
+            backend.add_tokens(["a the"])
+        chosen = Tokenizer(tokenizer.files | {"tokenizer.json": backend.to_str().encode()})
+    else:
+        own = {"ours": tokenizer, "unigram": unigram}
+        chosen = own.get(request.param) or Tokenizer.load(find_model(request.param, weights=False))
+    return chosen, BulkEncoder(chosen)
+
+
+PARTS = [*" \n\t\r\x1c\x85\xa0\u2003\u3000a1.'é河🙂\u0301", "  ", " the", "'s", "<|endoftext|>"]
+
+
+@given(st.lists(st.lists(st.sampled_from(PARTS), max_size=200).map("".join), max_size=8))
+@example(["a\xa0  b\u3000  c\u2003 \n", "", "a the"])
+@example(["".join(f"{line}\n\n  {i};\n" for i, line in enumerate(sentences(900)))])
+@example(["".join(f"河{i}\n\n" for i in range(12_000))])
+def test_bulk_encoding_gives_the_librarys_ids(bulk, texts):
+    tokenizer, encoder = bulk
+    expected = [tokenizer.encode_literal(text).ids for text in texts]
+    ids, lengths = encoder.encode(texts)
+    assert ids.tolist() == [token for row in expected for token in row]
+    assert lengths.tolist() == list(map(len, expected))
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill.storage import Location
-from tokenmill.text.chat import CallingMessage, ChatRenderer, Message
+from tokenmill.text.chat import ChatRenderer
+from tokenmill.text.messages import CallingMessage, Message
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import CallParser, call_text
 

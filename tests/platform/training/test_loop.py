@@ -5,12 +5,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from tests.helpers import load_stock, plan_for, read_metrics
-from tokenmill.data.packing import PackedText
+from tests.helpers import build, load_stock, plan_for, read_metrics, sentences, write_jsonl
+from tokenmill.data.loader import Loader
 from tokenmill.errors import UserError
 from tokenmill.training.config import TrainSection
 from tokenmill.training.execution import choose_execution
 from tokenmill.training.muon import orthogonalize
+from tokenmill.training.plan import check_resume
 from tokenmill.training.schedules import rate_share
 
 SHORT = {"sequence_length": 32, "batch_size": 4, "sample_prompts": []}
@@ -59,6 +60,21 @@ def test_training_goes_on_after_a_non_finite_step(two, shards, tmp_path, stage):
     assert [row["step"] for row in read_metrics(tmp_path) if "skipped" in row] == [2]
 
 
+def test_a_mixture_resumes_and_logs_epochs_by_set(two, shards, tokenizer, tmp_path):
+    other = tmp_path / "other"
+    build([write_jsonl(tmp_path / "rows.jsonl", sentences(30, seed=7))], tokenizer, other)
+    mix, settings = {str(shards): 1, str(other): 3}, SHORT | {"steps": 4}
+    whole, resumed = (plan_for(tmp_path / name, mix, {"size": 1}, **settings) for name in "ab")
+    two.train(whole)
+    two.train(resumed, stop_at=2)
+    two.train(resumed)
+    first, second = (read_metrics(tmp_path / name) for name in "ab")
+    assert [row["loss"] for row in first] == [row["loss"] for row in second]
+    assert first[-1]["epoch"] == first[-1]["epochs"][str(other)] > first[-1]["epochs"][str(shards)]
+    with pytest.raises(UserError, match="not in those shares"):
+        check_resume(plan_for(tmp_path / "a", mix | {str(other): 2}, {"size": 1}, **settings))
+
+
 def test_repeated_bad_steps_end_the_run(two, shards, tmp_path):
     plan = plan_for(tmp_path, shards, {"size": 1}, **SHORT, steps=9, max_skipped_steps=3)
     with pytest.raises(UserError, match=r"step 4 after 3 skipped .* not finite"):
@@ -79,8 +95,8 @@ def test_what_is_logged(two, shards, tokenizer, tmp_path, layout):
     assert row["samples"][0].startswith("At 3")
     assert len(row["samples"][0]) > 10
 
-    text = PackedText(plan.data, plan.shards.split("validation"), 32)
-    rows = text.rows([(0, sample) for sample in range(text.samples_per_shard[0])])
+    text = Loader(plan.data, "validation", 32)
+    rows = text.rows(text.spread(1000))
     tokens, positions, labels = (torch.from_numpy(array) for array in rows[:3])
     logits = stock(tokens, position_ids=positions, use_cache=False).logits
     nats = F.cross_entropy(logits.transpose(1, 2), labels, reduction="sum").item()

@@ -14,8 +14,7 @@ from torch.testing import assert_close
 from tests.helpers import load_stock, plan_for, read_metrics, save_stock, stock_model
 from tests.workers import Workers
 from tokenmill.checkpoint.load import StoredTensors
-from tokenmill.data.order import SampleOrder
-from tokenmill.data.packing import PackedText
+from tokenmill.data.loader import Loader
 from tokenmill.model.weight_names import export_parameters
 from tokenmill.storage import Location
 
@@ -100,12 +99,11 @@ def plain_run(plan):
         betas=(0.9, 0.95),
         eps=1e-10,
     )
-    text = PackedText(plan.data, plan.shards.split("train"), 32)
-    order = SampleOrder(text.samples_per_shard, 0, plan.shards.fingerprint)
+    text = Loader(plan.data, "train", 32)
     losses, norms, momenta, first_gradients = [], [], {}, None
     for step in range(STEPS):
         share = min((step + 1) / 3, 1) * min((STEPS - step) / 10, 1)
-        loss, objective = plain_loss(model, text.rows([order[7 * step + i] for i in range(7)]))
+        loss, objective = plain_loss(model, text.rows([text[7 * step + i] for i in range(7)]))
         model.zero_grad()
         objective.backward()
         first_gradients = first_gradients or {n: p.grad.clone() for n, p in named.items()}

@@ -18,7 +18,7 @@ from tokenmill.checkpoint.manifest import checkpoint_folders
 from tokenmill.errors import UserError
 from tokenmill.model.decoder import Block, empty_decoder
 from tokenmill.storage import Location
-from tokenmill.text.bpe import train_bpe
+from tokenmill.text.tokenizer_training import train_tokenizer
 from tokenmill.training.fragments import Fragment
 from tokenmill.training.plan import check_resume
 
@@ -192,7 +192,7 @@ def test_another_initial_model_is_refused(one, shards, tokenizer, tmp_path):
 
 
 def test_shards_of_another_tokenizer_are_refused(shards, tmp_path):
-    init = save_stock(stock_model("llama"), train_bpe(sentences(9), 300), tmp_path)
+    init = save_stock(stock_model("llama"), train_tokenizer(sentences(9), 300), tmp_path)
     with pytest.raises(UserError, match="another tokenizer"):
         plan_for(tmp_path / "run", shards, {"init": init})
 

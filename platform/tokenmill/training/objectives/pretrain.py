@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tokenmill.data.order import SampleOrder
-from tokenmill.data.packing import NO_LABEL, PackedRows, PackedText
+from tokenmill.data.loader import Loader
+from tokenmill.data.packing import NO_LABEL, PackedRows, Sample
 from tokenmill.model.decoder import Decoder
 from tokenmill.model.moe import balance_loss, expert_tokens, router_z_loss
 from tokenmill.text.tokenizer import Tokenizer
@@ -48,13 +48,9 @@ class Pretraining:
     ) -> None:
         self._train, self._execution, self._ranks = plan.train, execution, ranks
         self._tokenizer = tokenizer
-        self._text, self._held_out = (
-            PackedText(plan.data, plan.shards.split(split), plan.train.sequence_length)
-            for split in ("train", "validation")
-        )
-        self._order = SampleOrder(
-            self._text.samples_per_shard, plan.train.seed, plan.shards.fingerprint
-        )
+        self._folders = list(plan.data.shares)
+        self._text = Loader(plan.data, "train", plan.train.sequence_length, plan.train.seed)
+        self._held_out = Loader(plan.data, "validation", plan.train.sequence_length)
 
     def module(self, decoder: Decoder) -> nn.Module:
         return _LossSums(decoder, self._execution, self._ranks.device)
@@ -63,7 +59,7 @@ class Pretraining:
         """This rank's micro-batches, of the step that begins with that sample."""
         numbers = range(first_sample, first_sample + self._train.batch_size)
         mine = numbers[self._ranks.rank :: self._ranks.world]
-        return self._micro_batches(self._text, [self._order[n] for n in mine], len(numbers))
+        return self._micro_batches(self._text, [self._text[n] for n in mine], len(numbers))
 
     def validation_batches(self) -> list[PackedRows]:
         samples = self._held_out.spread(self._train.validation_rows)
@@ -89,7 +85,9 @@ class Pretraining:
         metrics = {name: float(mean) for name, mean in _means(sums, counts).items()}
         if (tokens := sums.get("expert_tokens")) is not None:
             metrics["max_expert_load"] = float((tokens / tokens.mean(1, keepdim=True)).max())
-        return metrics | {"epoch": samples_seen / self._order.epoch_length}
+        epochs = self._text.epochs(samples_seen)
+        by_set = {"epochs": dict(zip(self._folders, epochs, strict=True))} if epochs[1:] else {}
+        return metrics | {"epoch": max(epochs)} | by_set
 
     def label_bytes(self, batches: Sequence[PackedRows]) -> int:
         rows = (labels[labels != NO_LABEL] for batch in batches for labels in batch.labels)
@@ -108,7 +106,7 @@ class Pretraining:
         return metrics
 
     def _micro_batches(
-        self, text: PackedText, samples: list[tuple[int, int]], over_all_ranks: int
+        self, text: Loader, samples: list[Sample], over_all_ranks: int
     ) -> list[PackedRows]:
         """All ranks get as many, and of one shape, with padding where they run out of rows."""
         per_rank = math.ceil(self._train.batch_size / self._ranks.world)
