@@ -28,7 +28,13 @@ def run_recipe(launcher: Launcher, config: Config) -> Location:
     if config.model.init is None:  # before hours of tokenizing
         family_of(derive_shape(config.model, config.tokenizer.vocab_size, None))
     if config.data.inputs:
-        shards = str(_prepare_data(launcher, config))
+        try:
+            shards = str(_prepare_data(launcher, config))
+        except UserError as error:
+            if " --" not in str(error):
+                raise
+            keys = "data.skip_bad_rows=true or data.map.text=body"
+            raise UserError(f"{error}. In a recipe, options are keys such as {keys}") from None
         config = config.model_copy(update={"data": config.data.model_copy(update={"path": shards})})
     elif config.data.path is None and not config.data.mix:
         raise UserError("data.inputs: required. Name your text files, or a folder of them")

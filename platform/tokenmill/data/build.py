@@ -156,7 +156,7 @@ def _manifest(receipts: Sequence[Receipt], options: BuildOptions, **origin: Any)
     problems = list(map(str, itertools.islice(all_problems, SHOWN_PROBLEMS)))
     for problem in problems:
         log.warning("Skipped %s", problem)
-    if not counts.get("documents"):
+    if not lengths:
         losses = "".join(f", {name.replace('_', ' ')}: {n:,}" for name, n in counts.items())
         raise UserError(f"there is no text to train on in the inputs{losses}")
     are_pairs = {shape.startswith("pairs") for shape in shapes}

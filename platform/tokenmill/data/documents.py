@@ -1,20 +1,21 @@
 """Turns records into what is trained on: texts, chats and preference pairs."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
 from tokenmill.data.decoding import NOT_TEXT, undecoded_at
-from tokenmill.data.fields import NoShape, Shape, find_shape, plain_name
+from tokenmill.data.fields import NAMES, NoShape, Shape, find_shape, plain_name
 from tokenmill.data.options import Part, ReadOptions
 from tokenmill.data.readers import nested_rows
 from tokenmill.data.records import BadRow, Passage, Unreadable
 from tokenmill.errors import UserError
 from tokenmill.text.messages import Message, read_messages, read_tools
-from tokenmill.text.tools import Json
+from tokenmill.text.tools import Json, call_text
 
 PLAIN_TEXT = "text from text files"
 # A table's cell can hold messages only as JSON text.
@@ -44,8 +45,13 @@ def document_text(document: Document) -> str:
     if isinstance(document, Passage):
         return document.text
     if isinstance(document, Chat):
-        return "\n".join(m.content for m in document.messages if m.role != "system")
-    return f"{document_text(document.chosen)}\n{document.rejected.messages[-1].content}"
+        return "\n".join(_said(m) for m in document.messages if m.role != "system")
+    return f"{document_text(document.chosen)}\n{_said(document.rejected.messages[-1])}"
+
+
+def _said(message: Message) -> str:
+    calls = [call_text(**call["function"]) for call in getattr(message, "tool_calls", ())]
+    return "\n".join([message.content, *calls])
 
 
 class DocumentParser:
@@ -63,12 +69,29 @@ class DocumentParser:
             raise BadRow(value.reason)
         row = _as_row(value)
         try:
+            if None in row.values() and (field := self._null_text(row)):
+                return Passage(""), f"text from {plain_name(field)}"
             shape = self.shape_of(row)
-            return _document(row, shape), shape.description
-        except NoShape as error:
-            raise BadRow(f"{error}. {self._remedy(row)}") from None
-        except UserError as error:
-            raise BadRow(str(error)) from None
+            return _document(row, shape, self._options.map), shape.description
+        except (BadRow, UserError) as error:
+            if _is_whole_table(row):
+                raise BadRow('it holds a whole table: save that with orient="records"') from None
+            remedy = f". {self._remedy(row)}" if isinstance(error, NoShape) else ""
+            raise BadRow(f"{error}{remedy}") from None
+
+    def _null_text(self, row: dict[str, Any]) -> str | None:
+        """The field that would hold its text, if that is null and the row is nothing else."""
+        mapped = self._options.map.get("text")
+        field = mapped or next((name for name in NAMES["text"] if name in row), "")
+        if row.get(field, "") is not None or self._options.kind not in (None, "text"):
+            return None
+        with contextlib.suppress(NoShape):
+            if not mapped and (other := self.shape_of(row)).kind != "text":
+                return None
+            if not mapped:
+                choice = f"{field}, which is null, or {other.fields['text']}"
+                raise BadRow(f"its text could be {choice}. Choose with --map text={field}")
+        return field
 
     def shape_of(self, row: dict[str, Any]) -> Shape:
         return self._shape(tuple(name for name, value in row.items() if value is not None))
@@ -79,7 +102,7 @@ class DocumentParser:
         above = f"{self._options.rows}." if self._options.rows else ""
         for path, inner in places[1:]:
             try:
-                _document(inner, self.shape_of(inner))
+                _document(inner, self.shape_of(inner), self._options.map)
                 return f"Try --rows {above}{path}"
             except (BadRow, UserError):
                 continue
@@ -117,14 +140,35 @@ def _as_row(value: Any) -> dict[str, Any]:
     raise BadRow(f"a row must be an object, and this is {str(value)[:40]}")
 
 
-def _document(row: dict[str, Any], shape: Shape) -> Document:
+def _is_whole_table(row: dict[str, Any]) -> bool:
+    """As pandas writes one by default."""
+    by_index = all(isinstance(column, dict) and "0" in column for column in row.values())
+    return bool(row) and (by_index or {"columns", "data"} <= row.keys())
+
+
+def _check_single(value: Any, part: Part, field: str) -> None:
+    """Several strings may be lines, or rows, or alternatives."""
+    if _are_strings(value) and len(value) > 1 and part not in ("messages", "tools", "history"):
+        raise BadRow(
+            f"its {field} is a list. Add --map {part}={field} to join its lines, "
+            f"--map {part}={field}.0 to take the first, or --rows {field} if each is a row"
+        )
+
+
+def _document(row: dict[str, Any], shape: Shape, mapped: Container[Part]) -> Document:
     if shape.kind == "text":
         field = shape.fields["text"]
         value = row[field] if field in row else _at_path(row, field)
-        if isinstance(value, dict | list) and not _are_strings(value):
-            raise NoShape(f"its {field} is nested, not text. Its fields are {', '.join(row)}")
+        if isinstance(value, dict | list):
+            if not _are_strings(value):
+                raise NoShape(f"its {field} is nested, not text. Its fields are {', '.join(row)}")
+            if "text" not in mapped:
+                _check_single(value, "text", field)
         return Passage(_text(value, field))
     parts = {part: _at_path(row, path) for part, path in shape.fields.items()}
+    for part, value in parts.items():
+        if part not in mapped:
+            _check_single(value, part, shape.fields[part])
     if undecoded_at(_all_strings(parts)) is not None:
         raise BadRow(NOT_TEXT)
     tools, opening = read_tools(parts.get("tools")), _opening(parts)
@@ -234,7 +278,9 @@ def _json(text: str) -> Any:
     try:
         return from_json(text)
     except ValueError as error:
-        raise BadRow(f"messages in a string must be valid JSON: {error}") from None
+        raise BadRow(
+            f"messages in a string must be JSON, not as Python prints them: {error}"
+        ) from None
 
 
 def _at_path(row: dict[str, Any], path: str) -> Any:

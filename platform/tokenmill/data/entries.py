@@ -7,7 +7,7 @@ from tokenmill.data.documents import Document, DocumentParser, Pair, document_te
 from tokenmill.data.options import ReadOptions
 from tokenmill.data.pieces import Piece
 from tokenmill.data.readers import read_records
-from tokenmill.data.records import BadRow, Heading, Passage, Place, Problem
+from tokenmill.data.records import BadRow, LeftOut, Passage, Place, Problem
 from tokenmill.data.tally import Tally
 
 _GROUP_CHARACTERS = 2 << 20
@@ -20,13 +20,20 @@ class Entry(NamedTuple):
     document: Document
     text: str
 
+    def leave_out(self, reason: str, tally: Tally) -> None:
+        """The rest of a long document may stay, so it still counts as one."""
+        if isinstance(part := self.document, Passage) and not (part.first and part.last):
+            tally.counts.update(removed_passages=1, documents=int(part.first))
+        else:
+            tally.counts[reason] += 1
+
 
 def read_entries(pieces: Iterable[Piece], options: ReadOptions, tally: Tally) -> Iterator[Entry]:
     parser = DocumentParser(options)
     for piece in pieces:
         for place, number, value in read_records(piece, options):
-            if isinstance(value, Heading):
-                tally.counts["title_lines"] += 1
+            if isinstance(value, LeftOut):
+                tally.counts[value.counted_as] += 1
                 continue
             try:
                 document, shape = parser.parse(value)

@@ -34,8 +34,10 @@ class Unreadable(NamedTuple):
     reason: str
 
 
-class Heading:
-    """A line of a table that is no row: a title, or the header once more."""
+class LeftOut(NamedTuple):
+    """A line of a table that holds no row."""
+
+    counted_as: str
 
 
 class Record(NamedTuple):

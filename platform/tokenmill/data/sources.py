@@ -18,7 +18,7 @@ from tokenmill.storage import Location
 
 log = logging.getLogger(__name__)
 
-_ABOUT_A_DATA_SET = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_ABOUT_A_DATA_SET = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|eval|dev)(?![a-z])")
 
 
@@ -88,13 +88,19 @@ def _folder_files(folder: Location) -> list[fs.FileInfo]:
     visible = [
         info
         for info in folder.listing(recursive=True)
-        if info.is_file and "/." not in info.path.removeprefix(folder.path)
+        if info.type != fs.FileType.Directory and "/." not in info.path.removeprefix(folder.path)
     ]
     # Tokenizers, shards and runs that were written beside the text are not more of it.
     ours = tuple(info.path.removesuffix(MANIFEST) for info in visible if info.base_name == MANIFEST)
-    about = _ABOUT_A_DATA_SET | ({"README.md"} if folder.scheme == "hf" else set())
+    about = {"README.md"} if folder.scheme == "hf" else set()
+    if any(info.base_name in _ABOUT_A_DATA_SET for info in visible):
+        about |= {*_ABOUT_A_DATA_SET, "state.json"}
     visible = [i for i in visible if not i.path.startswith(ours) and i.base_name not in about]
-    others = {info.path for info in visible if Format.of(info.path).suffix not in LAYOUTS}
+    others = {
+        info.path
+        for info in visible
+        if not info.is_file or Format.of(info.path).suffix not in LAYOUTS
+    }
     if others:
         log.warning(
             "Passed over %d files of other types in %s, such as %s. A glob takes any type.",

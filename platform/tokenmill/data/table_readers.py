@@ -15,13 +15,14 @@ from tokenmill.data.decoding import TextFile, open_bytes
 from tokenmill.data.fields import plain_name
 from tokenmill.data.formats import Format
 from tokenmill.data.pieces import Piece
-from tokenmill.data.records import MAX_ROW_CHARACTERS, Heading, Place, Record, Unreadable
+from tokenmill.data.records import MAX_ROW_CHARACTERS, LeftOut, Place, Record, Unreadable
 from tokenmill.errors import UserError
 from tokenmill.storage import Location
 
 _HEADER_LINES = 30
 _BATCH_ROWS = 256
 _NO_DELIMITER = "\uffff"
+_TITLE, _EMPTY = LeftOut("title_lines"), LeftOut("empty_documents")
 
 
 class _Header(NamedTuple):
@@ -36,15 +37,22 @@ def read_delimited(source: TextFile, known: Set[str]) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     if not (header := _find_header(start, known)):
         return
-    names = header.names
+    names = [name.strip() for name in header.names]
+    if known.isdisjoint(map(plain_name, names)):
+        raise UserError(
+            f"{source.file} has no header with the usual names. Its fields are "
+            f"{', '.join(names)[:400]}. If those are names, choose with --map text=FIELD, or map "
+            "prompt and completion. If they are a row or a title, put a header first"
+        )
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{source.file} has two columns named {twice[0]}: rename one")
     with source.open() as stream:
         for number, line in enumerate(itertools.islice(stream, header.lines_above), start=1):
             if line.strip(header.delimiter + " \n"):
-                yield Record(place, number, Heading())
+                yield Record(place, number, _TITLE)
         stream.readline()
-        rows = _rows(stream, header.delimiter, _is_quoted(start, header))
+        spaced = bool(names[1:]) and all(name.startswith(" ") for name in header.names[1:])
+        rows = _rows(stream, header.delimiter, _is_quoted(start, header), skipinitialspace=spaced)
         while True:
             number = header.lines_above + rows.line_num + 2
             try:
@@ -58,15 +66,13 @@ def read_delimited(source: TextFile, known: Set[str]) -> Iterator[Record]:
                 return
             if "".join(cells).strip():
                 yield Record(place, number, _named(cells, names))
+            elif cells:
+                yield Record(place, number, _EMPTY)
 
 
-def _rows(lines: Iterable[str], delimiter: str, quoted: bool = True, strict: bool = True) -> Any:
-    return csv.reader(
-        lines,
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        strict=strict,
-    )
+def _rows(lines: Iterable[str], delimiter: str, quoted: bool = True, **dialect: Any) -> Any:
+    dialect = {"strict": True, "quoting": csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE} | dialect
+    return csv.reader(lines, delimiter=delimiter, **dialect)
 
 
 def _find_header(start: str, known: Set[str]) -> _Header | None:
@@ -94,9 +100,12 @@ def _find_header(start: str, known: Set[str]) -> _Header | None:
         return header.delimiter, [not name[:1].strip() for name in header.names[1:]]
 
     best = max(candidates, key=likeness)
-    if len(best.names) > 1:
-        best = next(header for header in candidates if build(header) == build(best))
-    return best._replace(names=[name.strip() for name in best.names])
+    # In a single column, a row such as "story" looks like a header under a title.
+    if len(best.names) == 1 and (
+        plain_name(best.names[0]) == "text" or not lines[best.lines_above - 1].strip()
+    ):
+        return best
+    return next(header for header in candidates if build(header) == build(best))
 
 
 def _is_quoted(start: str, header: _Header) -> bool:
@@ -106,20 +115,25 @@ def _is_quoted(start: str, header: _Header) -> bool:
     lines = io.StringIO(start).readlines()[header.lines_above :]
     if not start.endswith("\n"):  # it may have been cut there
         lines = lines[: max(len(lines) - 1, 1)]
-    if any(line.count("\t") + 1 != len(header.names) for line in lines if line.strip()):
-        return True
+
+    def misfit(quoted: bool) -> tuple[int, int]:
+        widths = [len(row) for row in _rows(lines, "\t", quoted, strict=False)]
+        return sum(width not in (0, len(header.names)) for width in widths), -len(widths)
+
+    if misfit(True) != misfit(False):
+        return misfit(True) < misfit(False)
     try:
-        rows = [len(row) for row in _rows(lines, "\t")]
-        return len(rows) == len(lines) and set(rows) <= {0, len(header.names)}
+        list(_rows(lines, "\t"))
     except csv.Error:
         return False
+    return True
 
 
 def _named(cells: list[str], names: list[str]) -> Any:
     if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
         return Unreadable(f"it has {len(cells)} cells, and the header has {len(names)}")
     if cells[0].removeprefix("\ufeff") == names[0] and cells[1:] == names[1:]:
-        return Heading()
+        return _TITLE
     return dict(zip(names, cells, strict=False))
 
 

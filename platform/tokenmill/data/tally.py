@@ -20,6 +20,7 @@ class Losses(BaseModel):
     exact_duplicates: int = 0
     near_duplicates: int = 0
     overlapping_documents: int = 0
+    removed_passages: int = 0
     identical_pairs: int = 0
     truncated_documents: int = 0
     overlong_prompts: int = 0

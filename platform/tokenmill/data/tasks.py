@@ -106,7 +106,8 @@ class Tokenizing:
             kept = group
             if self.overlap:
                 found = self.overlap.found_in([entry.text for entry in group])
-                tally.counts["overlapping_documents"] += int(found.sum())
+                for entry in itertools.compress(group, found):
+                    entry.leave_out("overlapping_documents", tally)
                 kept = list(itertools.compress(group, ~found))
             if kept:
                 yield kept
@@ -117,7 +118,7 @@ def _without_repeats(entries: Iterator[Entry], verdicts: bytes, tally: Tally) ->
         if entry is None or verdict is None:
             raise UserError("an input changed during the build: run it again")
         if repeat := VERDICTS[verdict]:
-            tally.counts[repeat] += 1
+            entry.leave_out(repeat, tally)
         else:
             yield entry
 

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import build, stored_rows, write_jsonl
+from tokenmill.data import text_readers
 from tokenmill.data.minhash import near_repeats, sketch
 from tokenmill.errors import UserError
 
@@ -47,6 +48,22 @@ def test_chats_that_differ_only_in_who_speaks_are_not_exact_copies(tmp_path, tok
     rows.append(rows[0] | {"system": "s"})
     corpus = write_jsonl(tmp_path / "rows.jsonl", rows * 2)
     assert build([corpus], tokenizer, tmp_path / "out", dedup="exact").documents == 3
+
+
+def test_tool_calls_tell_chats_apart(tmp_path, tokenizer):
+    calls = [{"name": "weather", "arguments": {"city": city}} for city in ("Oslo", "Rome")]
+    rows = [{"prompt": "Q", "completion": {"role": "assistant", "tool_calls": c}} for c in calls]
+    corpus = write_jsonl(tmp_path / "rows.jsonl", rows)
+    assert build([corpus], tokenizer, tmp_path / "out", dedup="near").documents == 2
+
+
+def test_a_long_text_loses_only_the_passage_that_overlaps(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(text_readers, "PASSAGE_CHARACTERS", 500)
+    (tmp_path / "a.txt").write_text(" ".join(words(300, 0)))
+    (tmp_path / "eval.txt").write_text(" ".join(words(20, 0)))
+    excluded = [str(tmp_path / "eval.txt")]
+    manifest = build([tmp_path / "a.txt"], tokenizer, tmp_path / "out", exclude_overlap=excluded)
+    assert (manifest.documents, manifest.removed_passages) == (1, 1)
 
 
 @given(st.integers(0, 400), st.integers(0, 99))

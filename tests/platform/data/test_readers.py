@@ -42,6 +42,8 @@ SAVED = {
     "a.csv": table(),
     "a.tsv": table("\t"),
     "semicolons.CSV": table(";", (" ID", "TEXT ")) + "\n;\n",
+    "spaced.csv": "id, text\n"
+    + "\n".join(f'0, "{text}"' for text in (text.replace('"', '""') for text in TEXTS)),
     "titled.csv": "Our corpus, second draft\n\n" + table(),
     "excel.csv": "sep=;\n" + table(";"),
 }
@@ -101,6 +103,15 @@ def test_a_quote_in_an_unquoted_tsv_file_is_text(tmp_path):
     assert contents(tmp_path / "a.tsv") == ['"Stop, he said', 'and "she" did']
     (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Stop, he said\n2\tshe did"\n')
     assert contents(tmp_path / "a.tsv") == ['"Stop, he said', 'she did"']
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Stop\n2\tat 5"\nshort\n')
+    assert contents(tmp_path / "a.tsv", tally=Tally(skip_bad_rows=True)) == ['"Stop', 'at 5"']
+
+
+def test_empty_and_null_texts_are_counted(tmp_path):
+    (tmp_path / "a.csv").write_text('text\na\n""\n')
+    parquet.write_table(pa.table({"id": [1, 2], "text": ["b", None]}), tmp_path / "b.parquet")
+    assert contents(tmp_path, tally=(tally := Tally(False))) == ["a", "b"]
+    assert tally.counts == {"empty_documents": 2}
 
 
 def test_valid_utf8_is_never_taken_for_anything_else(tmp_path):
@@ -149,6 +160,11 @@ def test_only_a_newline_ends_a_row(tmp_path):
         ("a.parquet", b"PAR1", "cannot be read"),
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3: it has 3 cells"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: .*quote"),
+        ("a.csv", b"review\nGood\nstory\nPoor\n", "no header .* fields are review"),
+        ("a.json", b'{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
+        ("a.json", b'{"text": ["a", "b"]}', "--rows text if each is a row"),
+        ("a.json", b'{"prompt": "Q", "answer": ["a", "b"]}', r"completion=answer\.0"),
+        ("a.json", b'{"text": null, "code": "US"}', "text, which is null, or code"),
         ("a.csv", b"text,text\na,b\n", "two columns named text"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "ends before its array"),
         ("a.json", b'[{"text": "a"},\n{"text": b}]', r"row 2 \(line 2\)"),
