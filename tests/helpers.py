@@ -5,6 +5,7 @@ import random
 import time
 
 import pyarrow as pa
+import tokenizers
 import torch
 import transformers
 
@@ -15,6 +16,7 @@ from tokenmill.data.shards import DataManifest
 from tokenmill.data.sources import find_sources
 from tokenmill.model.decoder import empty_decoder
 from tokenmill.storage import Location
+from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tokenizer_training import train_tokenizer
 from tokenmill.training.config import Config
 from tokenmill.training.plan import plan_run
@@ -49,6 +51,12 @@ def read_metrics(run):
 
 def small_tokenizer():
     return train_tokenizer(sentences(200), 340)
+
+
+def with_backend(tokenizer, change):
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    change(backend)
+    return Tokenizer(tokenizer.files | {"tokenizer.json": backend.to_str().encode()})
 
 
 def build(paths, tokenizer, out, validation_fraction=0.05, **options):

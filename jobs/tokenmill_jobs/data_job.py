@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -20,6 +20,14 @@ _RAY_START_SECONDS = 15
 _TRIAL_BYTES = 128 << 20
 
 
+class _Pace(NamedTuple):
+    """Of the last bundle that was done in this process."""
+
+    weight: int
+    seconds: float
+    core_seconds: float
+
+
 @dataclass(frozen=True)
 class TaskRunner:
     launcher: Launcher
@@ -33,25 +41,27 @@ class TaskRunner:
                     yield bundle
 
     def _run(self, task: Task, bundles: list[Bundle]) -> Iterator[Bundle]:
-        waiting, began, done_bytes = bundles[::-1], time.perf_counter(), 0
-        left_bytes = sum(bundle.weight for bundle in bundles)
-        while waiting and self._stays_here(waiting, done_bytes, left_bytes, began):
-            task(bundle := waiting.pop())
-            done_bytes, left_bytes = done_bytes + bundle.weight, left_bytes - bundle.weight
+        waiting, left = bundles[::-1], sum(bundle.weight for bundle in bundles)
+        pace: _Pace | None = None
+        while waiting and self._stays_here(waiting, left, pace):
+            bundle, began, used = waiting.pop(), time.perf_counter(), time.process_time()
+            task(bundle)
+            pace = _Pace(bundle.weight, time.perf_counter() - began, time.process_time() - used)
+            left -= bundle.weight
             yield bundle
         if waiting:
             yield from self._on_ray(task, waiting[::-1])
 
-    def _stays_here(self, waiting: list[Bundle], done: int, left: int, began: float) -> bool:
+    def _stays_here(self, waiting: list[Bundle], left: int, pace: _Pace | None) -> bool:
         if not self.launcher.embedded:
             return False
         if self.workers:
             return self.workers == 1
         workers = min(available_cores(), len(waiting))
-        if not done:
+        if pace is None:
             return workers == 1 or waiting[-1].weight < _TRIAL_BYTES
-        seconds_left = (time.perf_counter() - began) * left / done
-        return seconds_left - seconds_left / workers < _RAY_START_SECONDS
+        saved = (pace.seconds - pace.core_seconds / workers) * left / pace.weight
+        return saved < _RAY_START_SECONDS
 
     def _on_ray(self, task: Task, bundles: list[Bundle]) -> Iterator[Bundle]:
         self.launcher.start()

@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import re
 from dataclasses import dataclass
 from typing import TextIO
 
@@ -17,7 +16,6 @@ HEAD_BYTES = 4 << 20
 # Left to choose among all code pages, the library takes Latin-1 books for Central European.
 _OTHER_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
 _WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
-_UNDECODED = re.compile("[\ud800-\udfff]")
 NOT_TEXT = "it holds bytes that are not text: save it as UTF-8, or name its --encoding"
 
 
@@ -71,8 +69,12 @@ class TextFile:
 
 
 def undecoded_at(text: str) -> int | None:
-    match = None if text.isascii() else _UNDECODED.search(text)
-    return match.start() if match else None
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return None
 
 
 def read_text(file: Location) -> str:

@@ -110,13 +110,13 @@ class ShardWriter:
 
     def _batch(self) -> pa.RecordBatch:
         offsets = np.concatenate([[0], *self._lengths]).cumsum()
-        tokens = pa.LargeListArray.from_arrays(offsets, np.frombuffer(self._ids, self._dtype))
+        tokens = _lists(offsets, pa.from_numpy_dtype(self._dtype), self._ids)
         masks = pa.nulls(len(tokens), pa.large_list(pa.bool_()))
         if self._masks:
             learned = np.ones(self._tokens, bool)
             for start, mask in self._masks:
                 learned[start : start + len(mask)] = mask
-            masks = pa.LargeListArray.from_arrays(offsets, learned)
+            masks = _lists(offsets, pa.bool_(), np.packbits(learned, bitorder="little"))
         return pa.record_batch({"tokens": tokens, "loss_mask": masks})
 
     def _write(self, batch: pa.RecordBatch) -> ShardEntry:
@@ -129,6 +129,13 @@ class ShardWriter:
         return ShardEntry(
             file=name, split=self._split, rows=len(batch), tokens=self._tokens, size=len(contents)
         )
+
+
+def _lists(offsets: np.ndarray, kind: pa.DataType, values: np.ndarray | bytearray) -> pa.Array:
+    """From buffers, because converting an array makes pyarrow import pandas."""
+    flat = pa.Array.from_buffers(kind, int(offsets[-1]), [None, pa.py_buffer(values)])
+    buffers = [None, pa.py_buffer(offsets)]
+    return pa.Array.from_buffers(pa.large_list(kind), len(offsets) - 1, buffers, children=[flat])
 
 
 @dataclass(frozen=True)

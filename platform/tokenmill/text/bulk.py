@@ -1,17 +1,27 @@
 """Tokenizes a corpus. Most of its words have been seen before, and those are only looked up."""
 
 import array
+import functools
 import itertools
 import json
+import re
+import unicodedata
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow as pa
 
+from tokenmill.machine import available_cores
 from tokenmill.text.splits import split_name
-from tokenmill.text.tokenizer import Tokenizer, word_ends
+from tokenmill.text.tokenizer import PASSAGE_CHARACTERS, Tokenizer, word_ends
 
-_KNOWN_WORDS, _LONGEST_KNOWN = 1 << 18, 48
+if TYPE_CHECKING:
+    from tokenmill.text.word_table import WordTable
+
+FIRST_CHARACTERS = 1 << 20  # too few to repay loading the table's compiled code
+_JOINED_WORDS = 128
+_BATCH_CHARACTERS = 1 << 18  # an encoding takes about a hundred bytes a token
 _WIDE_SPACES = [char for char in map(chr, range(0x80, 0x3001)) if char.isspace()] + ["\u180e"]
 _ENDS_WIDE_SPACE = np.zeros((256, 256), bool)  # by the last two bytes
 for _space in _WIDE_SPACES:
@@ -22,52 +32,99 @@ class BulkEncoder:
     """Gives the library's ids, except that special-token strings stay text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._known: dict[str, bytes] = {}
-        described = json.loads(tokenizer.literal.to_str())
-        # An added token may hold spaces, or swallow those around it.
-        self._by_words = split_name(described) is not None and not any(
-            " " in added["content"] or added["lstrip"] or added["rstrip"]
-            for added in described["added_tokens"]
-            if not added["special"]
-        )
+        self._tokenizer, self._characters_seen = tokenizer, 0
+        self._least_batch = 4 * available_cores()
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all texts, end to end, and how many each has."""
-        if not self._by_words:
-            ids, offsets = _unpack(pa.array(self._encode_each(texts), pa.large_binary()), np.uint32)
+        self._characters_seen += sum(map(len, texts))
+        if self._characters_seen < FIRST_CHARACTERS or self._table is None:
+            ids, offsets = self._encode_each(texts)
             return ids, np.diff(offsets)
-        data, bounds = _unpack(pa.array(texts, pa.large_string()), np.uint8)
+        encoded = [text.encode() for text in texts]
+        data, bounds = np.frombuffer(b"".join(encoded), np.uint8), _offsets(list(map(len, encoded)))
         starts = _word_starts(data, bounds)
-        buffers = pa.py_buffer(starts), pa.py_buffer(data)
-        words = pa.LargeStringArray.from_buffers(len(starts) - 1, *buffers).dictionary_encode()
-        distinct = pa.array(self._look_up(words.dictionary.to_pylist()), pa.large_binary())
-        ids, offsets = _unpack(distinct.take(words.indices), np.uint32)
-        return ids, np.diff(offsets[starts.searchsorted(bounds)])
+        ids, counts = self._table.encode(data, starts)
+        return ids, np.diff(_offsets(counts)[starts.searchsorted(bounds)])
 
-    def _look_up(self, words: list[str]) -> list[bytes | None]:
-        if len(self._known) > _KNOWN_WORDS:
-            self._known.clear()
-        found = list(map(self._known.get, words))
-        new = [place for place, ids in enumerate(found) if ids is None]
-        for place, ids in zip(new, self._encode_each([words[p] for p in new]), strict=True):
-            found[place] = ids
-            if len(words[place]) <= _LONGEST_KNOWN:
-                self._known[words[place]] = ids
-        return found
+    @functools.cached_property
+    def _table(self) -> "WordTable | None":
+        """None if a word's tokens may depend on its neighbours."""
+        described = json.loads(self._tokenizer.files["tokenizer.json"])
+        if split_name(described) is None or any(
+            re.search(r"\s", added.content) or added.lstrip or added.rstrip
+            for added in self._tokenizer.backend.get_added_tokens_decoder().values()
+            if not added.special
+        ):
+            return None
+        from tokenmill.text.word_table import WordTable
 
-    def _encode_each(self, texts: Sequence[str]) -> list[bytes]:
-        cut = [list(self._passages(text)) if len(text) > 1 << 15 else [text] for text in texts]
-        passages = list(itertools.chain.from_iterable(cut))
-        # In groups, because an encoding takes about a hundred bytes a token.
-        encoded = (
-            array.array("I", encoding.ids).tobytes()
-            for start in range(0, len(passages), 4096)
-            for encoding in self._tokenizer.literal.encode_batch_fast(
-                passages[start : start + 4096], add_special_tokens=False
-            )
+        return WordTable(self._encode_words)
+
+    @functools.cached_property
+    def _token_sizes(self) -> np.ndarray:
+        """In bytes. An added token that is not ASCII comes out too small."""
+        sizes, pieces = (
+            np.zeros(self._tokenizer.vocab_size, np.int64),
+            self._tokenizer.backend.get_vocab(),
         )
-        return [b"".join(itertools.islice(encoded, len(each))) for each in cut]
+        sizes[list(pieces.values())] = list(map(len, pieces))
+        return sizes
+
+    def _encode_words(
+        self, letters: np.ndarray, offsets: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A call costs more than a word, so words are joined, and their ids parted by size."""
+        # Those that begin or end a text may not part from their neighbours in the same way.
+        cuts = np.ones(len(offsets), bool)
+        cuts[1:-1] = ~_begins_word(letters, offsets[1:-1])
+        cuts[::_JOINED_WORDS] = True
+        normalizes, data = self._tokenizer.backend.normalizer is not None, letters.tobytes()
+        while True:
+            firsts = np.flatnonzero(cuts)
+            bounds, words = offsets[firsts], np.diff(firsts)
+            joined = [
+                data[start:end].decode() for start, end in itertools.pairwise(bounds.tolist())
+            ]
+            ids, id_bounds = self._encode_each(joined)
+            if cuts.all():
+                return ids, id_bounds
+            reached = _offsets(self._token_sizes[ids])
+            # A tokenizer may drop a byte that it lacks, or normalise. Then its words go singly.
+            intact = np.diff(reached[id_bounds]) == np.diff(bounds)
+            if normalizes:
+                intact &= [unicodedata.is_normalized("NFC", text) for text in joined]
+            if (intact | (words == 1)).all():
+                break
+            cuts[:-1] |= (~intact).repeat(words)
+        shifts = (reached[id_bounds] - bounds)[:-1].repeat(words)
+        return ids, np.append(reached.searchsorted(offsets[:-1] + shifts), len(ids))
+
+    def _encode_each(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Their ids, end to end, and the offset of each text's in those."""
+        batches: list[list[str]] = [[]]
+        firsts, count, size = [0], 0, 0
+        for text in texts:
+            for passage in self._passages(text) if len(text) > PASSAGE_CHARACTERS else (text,):
+                if size > _BATCH_CHARACTERS and len(batches[-1]) >= self._least_batch:
+                    batches.append([])
+                    size = 0
+                batches[-1].append(passage)
+                count, size = count + 1, size + len(passage)
+            firsts.append(count)
+        encode = functools.partial(
+            self._tokenizer.literal.encode_batch_fast, add_special_tokens=False
+        )
+        ids, ends = array.array("I"), [0]
+        # The library works on the next batch while this one's ids are copied out.
+        with ThreadPoolExecutor(1) as thread:
+            coming = thread.submit(encode, batches[0])
+            for following in [*batches[1:], []]:
+                encodings, coming = coming.result(), thread.submit(encode, following)
+                for encoding in encodings:
+                    ids.fromlist(encoding.ids)
+                    ends.append(len(ids))
+        return np.frombuffer(ids, np.uint32), np.array(ends)[firsts]
 
     def _passages(self, text: str) -> Iterator[str]:
         """Cuts a long text, so that it encodes in parallel, only where that changes no token."""
@@ -80,18 +137,25 @@ class BulkEncoder:
         yield text[start:]
 
 
-def _unpack(strings: pa.Array, dtype: type[np.generic]) -> tuple[np.ndarray, np.ndarray]:
-    """Their contents, end to end, and the offset of each in those."""
-    _, offset_buffer, data = strings.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(strings) + 1) // np.dtype(dtype).itemsize
-    return np.frombuffer(data, dtype, offsets[-1]), offsets
+def _offsets(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:], dtype=np.int64)
+    return offsets
+
+
+def _begins_word(data: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Whether each is a space that follows anything but white space. None is at the start."""
+    before = data[places - 1]
+    begins = (data[places] == ord(" ")) & (before > ord(" "))
+    wide = np.flatnonzero(before > 127)
+    begins[wide] &= ~_ENDS_WIDE_SPACE[data[places[wide] - 2], before[wide]]
+    return begins
 
 
 def _word_starts(data: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """Each text's ends, and each space that follows anything but white space."""
+    """And each text's ends."""
+    spaces = np.flatnonzero(data[1:] == ord(" ")) + 1
     is_start = np.zeros(len(data) + 1, bool)
-    is_start[1:-1] = (data[1:] == ord(" ")) & (data[:-1] > ord(" "))
-    after_wide = np.flatnonzero(is_start[1:-1] & (data[:-1] > 127)) + 1
-    is_start[after_wide] = ~_ENDS_WIDE_SPACE[data[after_wide - 2], data[after_wide - 1]]
+    is_start[spaces] = _begins_word(data, spaces)
     is_start[bounds] = True
     return np.flatnonzero(is_start)

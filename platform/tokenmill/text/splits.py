@@ -19,16 +19,16 @@ _BY_STEPS = {
 def split_name(described: dict[str, Any]) -> str | None:
     """`described` is the contents of a tokenizer.json."""
     # Qwen's own tokenizers normalise to NFC, which most text already is.
-    if (described["normalizer"] or {"type": "NFC"})["type"] != "NFC":
+    if (described.get("normalizer") or {"type": "NFC"})["type"] != "NFC":
         return None
-    splitter = described["pre_tokenizer"] or {}
+    splitter = described.get("pre_tokenizer") or {}
     return _BY_STEPS.get(tuple(map(_step, splitter.get("pretokenizers", [splitter]))))
 
 
 def _step(step: dict[str, Any]) -> str:
     match step:
-        case {"type": "ByteLevel", "add_prefix_space": False, "use_regex": by_words}:
-            return "bytes by words" if by_words else "bytes"
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return "bytes by words" if step.get("use_regex", True) else "bytes"
         case {"type": "Digits", "individual_digits": True}:
             return "digits"
         case {"pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:

@@ -13,7 +13,7 @@ from tokenmill.errors import UserError
 from tokenmill.storage import Location
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-_PASSAGE_CHARS = 32_768
+PASSAGE_CHARACTERS = 32_768
 _WORD_END = re.compile(r"(?<=\S)\s")
 # Byte-level vocabularies show a printable byte as itself, and the others in order from U+0100.
 _ALPHABET = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -132,6 +132,6 @@ class Tokenizer:
 def word_ends(text: str) -> Iterator[int]:
     """Places to cut a long text, about a passage apart."""
     at = 0
-    while match := _WORD_END.search(text, at + _PASSAGE_CHARS):
+    while match := _WORD_END.search(text, at + PASSAGE_CHARACTERS):
         at = match.start()
         yield at

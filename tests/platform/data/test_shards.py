@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 import tokenizers
 
-from tests.helpers import build, sentences, stored_rows, write_jsonl
+from tests.helpers import build, sentences, stored_rows, with_backend, write_jsonl
 from tokenmill.data import pieces, shards, text_readers
 from tokenmill.data.build import build_shards, run_here
 from tokenmill.data.inspection import decoded_rows, row_lengths
@@ -18,7 +18,6 @@ from tokenmill.data.shards import DataManifest, Shard, ShardWriter
 from tokenmill.data.sources import find_sources
 from tokenmill.errors import InUse, UserError
 from tokenmill.storage import Location
-from tokenmill.text.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -116,12 +115,6 @@ def test_ids_are_mapped_not_copied(tmp_path, vocab_size, dtype):
     assert not shard.ids.flags.owndata
     assert shard.ids.dtype == dtype
     assert (shard.ids == ids).all()
-
-
-def with_backend(tokenizer, change):
-    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-    change(backend)
-    return Tokenizer(tokenizer.files | {"tokenizer.json": backend.to_str().encode()})
 
 
 def test_ids_above_65535_and_start_tokens(tmp_path, tokenizer):

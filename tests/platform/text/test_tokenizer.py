@@ -6,10 +6,11 @@ import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.helpers import GPT2, SMOL, sentences
+from tests.helpers import GPT2, SMOL, sentences, with_backend
 from tokenmill.checkpoint.folder import find_model
 from tokenmill.errors import UserError
 from tokenmill.storage import Location
+from tokenmill.text import bulk, word_table
 from tokenmill.text.bulk import BulkEncoder
 from tokenmill.text.stream import TextStream
 from tokenmill.text.tokenizer import Tokenizer
@@ -51,31 +52,42 @@ def test_training_is_repeatable_and_reserves_the_chat_tokens(tokenizer):
         train_tokenizer(["text"], 100)
 
 
-@pytest.fixture(scope="module", params=["ours", "unigram", "prefixed", "spaced", SMOL, GPT2])
-def bulk(request, tokenizer, unigram):
-    """The library's tokenizer, and a BulkEncoder whose memory of words fills as examples pass."""
-    if request.param in ("prefixed", "spaced"):  # these cannot go word by word
-        backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
-        if request.param == "prefixed":
-            backend.normalizer = tokenizers.normalizers.Prepend("a")
-        else:
-            backend.add_tokens(["a the"])
-        chosen = Tokenizer(tokenizer.files | {"tokenizer.json": backend.to_str().encode()})
+CHANGES = {
+    "composed": lambda backend: setattr(backend, "normalizer", tokenizers.normalizers.NFC()),
+    "added": lambda backend: backend.add_tokens(["é河", "a1"]),
+    # These cannot go word by word.
+    "prefixed": lambda backend: setattr(backend, "normalizer", tokenizers.normalizers.Prepend("a")),
+    "spaced": lambda backend: backend.add_tokens(["a the"]),
+}
+
+
+@pytest.fixture(scope="module", params=["ours", "unigram", *CHANGES, SMOL, GPT2])
+def encoders(request, tokenizer, unigram):
+    """The library's tokenizer, and a BulkEncoder whose small table fills as examples pass."""
+    own = {"ours": tokenizer, "unigram": unigram}
+    if request.param in CHANGES:
+        chosen = with_backend(tokenizer, CHANGES[request.param])
     else:
-        own = {"ours": tokenizer, "unigram": unigram}
         chosen = own.get(request.param) or Tokenizer.load(find_model(request.param, weights=False))
-    return chosen, BulkEncoder(chosen)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bulk, "FIRST_CHARACTERS", 0)
+        for name, size in {"MAX_WORDS": 512, "_CHUNK_WORDS": 200, "MAX_LETTERS": 9000}.items():
+            patch.setattr(word_table, name, size)
+        encoder = BulkEncoder(chosen)
+        assert (encoder._table is None) == (request.param in ("prefixed", "spaced"))
+        yield chosen, encoder
 
 
-PARTS = [*" \n\t\r\x1c\x85\xa0\u2003\u3000a1.'é河🙂\u0301", "  ", " the", "'s", "<|endoftext|>"]
+PARTS = [*" \n\t\r\x04\x1c\x85\xa0\u2003\u3000a1.'é河🙂\u0301", "  ", " the", "'s", "<|endoftext|>"]
 
 
 @given(st.lists(st.lists(st.sampled_from(PARTS), max_size=200).map("".join), max_size=8))
+@example(["a e\u0301 \u0344a b \u0958 \u212a c"])
 @example(["a\xa0  b\u3000  c\u2003 \n", "", "a the"])
 @example(["".join(f"{line}\n\n  {i};\n" for i, line in enumerate(sentences(900)))])
 @example(["".join(f"河{i}\n\n" for i in range(12_000))])
-def test_bulk_encoding_gives_the_librarys_ids(bulk, texts):
-    tokenizer, encoder = bulk
+def test_bulk_encoding_gives_the_librarys_ids(encoders, texts):
+    tokenizer, encoder = encoders
     expected = [tokenizer.encode_literal(text).ids for text in texts]
     ids, lengths = encoder.encode(texts)
     assert ids.tolist() == [token for row in expected for token in row]
