@@ -21,7 +21,9 @@ import psutil
 from benchmarks import data_peers
 from benchmarks.corpora import documents, write_lines, write_texts
 from tokenmill.checkpoint.folder import find_model
+from tokenmill.data import minhash  # noqa: F401 (so that its import is not counted)
 from tokenmill.data.decoding import read_text
+from tokenmill.data.duplicates import judge, signature_bytes
 from tokenmill.data.loader import Loader
 from tokenmill.data.mixture import Mixture, ShardSet
 from tokenmill.data.shards import SHARD_TOKENS
@@ -78,7 +80,7 @@ class Bench:
         report(ray="100 MB", **self.build(self.lines(100, 1), "--workers=2")[1])
 
     def growth(self):
-        for megabytes in (100, 1000):
+        for megabytes in self.arguments.megabytes:
             report(input=f"one file, {megabytes} MB", **self.build(self.lines(megabytes, 1))[1])
         for count in (10_000, 100_000):
             texts = itertools.islice(documents(self.sample, 10**12, mean_words=170), count)
@@ -89,6 +91,13 @@ class Bench:
         self.build(self.lines(0, 1), "--dedup=near")  # numba compiles once for an installation
         for _, level in itertools.product(range(self.arguments.rounds), ("off", "exact", "near")):
             report(dedup=level, **self.build(corpus, f"--dedup={level}")[1])
+        for near in (False, True):
+            tracemalloc.start()
+            signatures, began = os.urandom(MB * signature_bytes(near)), time.perf_counter()
+            judge(signatures, near)
+            seconds, (_, peak) = time.perf_counter() - began, tracemalloc.get_traced_memory()
+            report(judging="a million", near=near, s=round(seconds, 1), bytes_each=peak // MB)
+            tracemalloc.stop()
 
     def loader(self):
         mixture = Mixture.read({str(self.build(self.lines(100, 1))[0]): 1})
@@ -125,6 +134,7 @@ def main():
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--unspaced", action="store_true", help="draw characters, not words")
     parser.add_argument("--parts", nargs="+", default=["peers", "ray", "growth", "dedup", "loader"])
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000, 3000])
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 

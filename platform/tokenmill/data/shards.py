@@ -120,10 +120,14 @@ class ShardWriter:
         return pa.record_batch({"tokens": tokens, "loss_mask": masks})
 
     def _write(self, batch: pa.RecordBatch) -> ShardEntry:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_file(sink, batch.schema) as writer:
-            writer.write_batch(batch)
-        contents = sink.getvalue()
+        def serialize(sink: pa.NativeFile) -> int:
+            with pa.ipc.new_file(sink, batch.schema) as writer:
+                writer.write_batch(batch)
+            return sink.tell()
+
+        # Measured first: a buffer that grows would take up to three times the memory.
+        contents = pa.py_buffer(bytearray(serialize(pa.MockOutputStream())))
+        serialize(pa.FixedSizeBufferWriter(contents))
         name = f"{self._split}-{shard_digest(contents)}.arrow"
         (self._folder / name).write(memoryview(contents))
         return ShardEntry(
