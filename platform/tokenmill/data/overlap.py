@@ -63,7 +63,7 @@ class Overlap:
 def _strings(source: Source, encoding: str | None) -> Iterator[str]:
     """Of every field, so that an evaluation file may have any shape."""
     options = ReadOptions(split="paragraph", encoding=encoding)
-    for place, number, value in read_records(Piece.whole(source), options):
+    for place, number, value in read_records(Piece.whole(source), options, any_fields=True):
         if isinstance(value, Unreadable):
             raise UserError(f"{place.name(number)}: {value.reason}")
         yield from strings_in(value)

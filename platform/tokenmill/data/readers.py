@@ -16,13 +16,13 @@ from tokenmill.data.text_readers import read_json, read_plain
 from tokenmill.errors import UserError
 
 
-def read_records(piece: Piece, options: ReadOptions) -> Iterator[Record]:
+def read_records(piece: Piece, options: ReadOptions, any_fields: bool = False) -> Iterator[Record]:
     """A file so damaged that its later rows cannot be found is an error, not a bad row."""
     try:
         if options.rows is None:
-            yield from _records(piece, options)
+            yield from _records(piece, options, any_fields)
             return
-        for place, number, value in _records(piece, options):
+        for place, number, value in _records(piece, options, any_fields):
             rows = nested_rows(value, options.rows) if isinstance(value, dict) else [value]
             yield from (Record(place, number, row) for row in rows)
     except UnicodeError:
@@ -31,14 +31,15 @@ def read_records(piece: Piece, options: ReadOptions) -> Iterator[Record]:
         raise UserError(f"{piece.file} cannot be read: {error}") from None
 
 
-def _records(piece: Piece, options: ReadOptions) -> Iterator[Record]:
+def _records(piece: Piece, options: ReadOptions, any_fields: bool) -> Iterator[Record]:
     match Format.of(piece.file.path).layout:
         case "parquet":
             return read_parquet(piece, known_names(options))
         case "arrow":
             return read_arrow(piece.file, known_names(options))
         case "table":
-            return read_delimited(TextFile.of(piece.file, options.encoding), known_names(options))
+            source = TextFile.of(piece.file, options.encoding)
+            return read_delimited(source, known_names(options), any_fields)
         case "json":
             return read_json(piece, TextFile.of(piece.file, options.encoding))
         case "text":

@@ -31,14 +31,14 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def read_delimited(source: TextFile, known: Set[str]) -> Iterator[Record]:
+def read_delimited(source: TextFile, known: Set[str], any_fields: bool) -> Iterator[Record]:
     """`known` are the field names by which to tell the header from a title above it."""
     place, start = source.place("line"), source.start()
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     if not (header := _find_header(start, known)):
         return
     names = [name.strip() for name in header.names]
-    if known.isdisjoint(map(plain_name, names)):
+    if not any_fields and known.isdisjoint(map(plain_name, names)):
         raise UserError(
             f"{source.file} has no header with the usual names. Its fields are "
             f"{', '.join(names)[:400]}. If those are names, choose with --map text=FIELD, or map "

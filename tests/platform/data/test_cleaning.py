@@ -80,6 +80,12 @@ def test_many_short_texts_are_not_taken_for_copies():
     assert not near_repeats(sketches([f"item {number}" for number in range(200_000)])).any()
 
 
+def test_an_evaluation_table_may_have_any_columns(tmp_path, cleaned):
+    quoted, other = " ".join(words(20, 0)), " ".join(words(20, 1))
+    (tmp_path / "eval.csv").write_text(f"premise,label\n{quoted},1\n")
+    assert cleaned([quoted, other], exclude_overlap=[str(tmp_path / "eval.csv")])[1] == [other]
+
+
 def test_documents_that_quote_an_evaluation_file_are_removed(tmp_path, cleaned):
     long, short, filler = words(30, 0), words(9, 1), words(20, 2)
     rows = [{"q": " ".join(long), "choices": ["the end", " ".join(short)]}]
