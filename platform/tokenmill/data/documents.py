@@ -1,6 +1,5 @@
 """Turns records into what is trained on: texts, chats and preference pairs."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Container, Iterator, Sequence
@@ -85,13 +84,16 @@ class DocumentParser:
         field = mapped or next((name for name in NAMES["text"] if name in row), "")
         if row.get(field, "") is not None or self._options.kind not in (None, "text"):
             return None
-        with contextlib.suppress(NoShape):
-            if not mapped and (other := self.shape_of(row)).kind != "text":
-                return None
-            if not mapped:
-                choice = f"{field}, which is null, or {other.fields['text']}"
-                raise BadRow(f"its text could be {choice}. Choose with --map text={field}")
-        return field
+        if mapped:
+            return field
+        try:
+            other = self.shape_of(row)
+        except NoShape:
+            return field
+        if other.kind != "text":
+            return None
+        choice = f"{field}, which is null, or {other.fields['text']}"
+        raise BadRow(f"its text could be {choice}. Choose with --map text={field}")
 
     def shape_of(self, row: dict[str, Any]) -> Shape:
         return self._shape(tuple(name for name, value in row.items() if value is not None))
@@ -106,9 +108,9 @@ class DocumentParser:
                 return f"Try --rows {above}{path}"
             except (BadRow, UserError):
                 continue
+        path, inner = places[-1]
         texts = [
             (len(str(value)), path, name)
-            for path, inner in places[-1:]
             for name, value in inner.items()
             if isinstance(value, str) or (value and _are_strings(value))
         ]
@@ -169,7 +171,7 @@ def _document(row: dict[str, Any], shape: Shape, mapped: Container[Part]) -> Doc
     for part, value in parts.items():
         if part not in mapped:
             _check_single(value, part, shape.fields[part])
-    if undecoded_at(_all_strings(parts)) is not None:
+    if undecoded_at("".join(strings_in(parts))) is not None:
         raise BadRow(NOT_TEXT)
     tools, opening = read_tools(parts.get("tools")), _opening(parts)
     if shape.kind == "chat":
@@ -305,7 +307,3 @@ def strings_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | Sequence) and not isinstance(value, bytes):
         for item in value.values() if isinstance(value, dict) else value:
             yield from strings_in(item)
-
-
-def _all_strings(value: Any) -> str:
-    return "".join(strings_in(value))

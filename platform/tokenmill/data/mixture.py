@@ -1,5 +1,6 @@
 """What a run trains on: one shard set, or several in fixed shares."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -45,7 +46,8 @@ class Mixture:
         ]
         # By contents, so that neither their names nor their order in the config matters.
         mixture = Mixture(sorted(sets, key=lambda one: one.manifest.fingerprint), cache_gb)
-        mixture._check()
+        if len(sets) > 1:
+            mixture._check()
         return mixture
 
     def __str__(self) -> str:
@@ -66,10 +68,11 @@ class Mixture:
         return self.sets[0].load_tokenizer()
 
     def _check(self) -> None:
-        for before, one in zip(self.sets, self.sets[1:], strict=False):
+        loaded = ((one, one.load_tokenizer()) for one in self.sets)
+        for (before, earlier), (one, tokenizer) in itertools.pairwise(loaded):
             if one.manifest.fingerprint == before.manifest.fingerprint:
                 raise UserError(f"{before.folder} and {one.folder} are the same data: name it once")
-            if not one.load_tokenizer().same_ids_as(before.load_tokenizer()):
+            if not tokenizer.same_ids_as(earlier):
                 raise UserError(
                     f"the shards in {one.folder} were made with another tokenizer than those in "
                     f"{before.folder}: build them again with one"

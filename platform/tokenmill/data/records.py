@@ -23,7 +23,7 @@ class Place:
 
 
 class Passage(NamedTuple):
-    """From a text file. A very long document comes as several."""
+    """A text. A very long one comes as several."""
 
     text: str
     first: bool = True

@@ -1,6 +1,5 @@
 """Rows of tokens, held end to end so that no step has to loop over them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +27,7 @@ class TokenRows:
         return TokenRows(self.ids[kept], lengths[lengths > 0], mask)
 
 
-def length_histogram(lengths: np.ndarray | Sequence[int]) -> dict[int, int]:
+def length_histogram(lengths: np.ndarray) -> dict[int, int]:
     """Rows by the least power of two that holds them."""
-    powers, counts = np.unique(np.frexp(np.asarray(lengths) - 1)[1], return_counts=True)
+    powers, counts = np.unique(np.frexp(lengths - 1)[1], return_counts=True)
     return {1 << int(power): int(count) for power, count in zip(powers, counts, strict=True)}

@@ -42,9 +42,8 @@ class DataManifest(Losses, Manifest):
     options: dict[str, Any] = Field(default_factory=dict)  # those that are not the default
     pairs: bool = False  # each chosen row is followed by its rejected one
     shapes: dict[str, int] = Field(default_factory=dict)  # input rows, by how they were read
-    lengths: dict[int, int] = Field(
-        default_factory=dict
-    )  # rows, by the least power of two that holds their tokens
+    # Rows, by the least power of two that holds their tokens.
+    lengths: dict[int, int] = Field(default_factory=dict)
     first_skipped_rows: list[str] = Field(default_factory=list)
     shards: list[ShardEntry]
 

@@ -64,10 +64,8 @@ class BulkEncoder:
     @functools.cached_property
     def _token_sizes(self) -> np.ndarray:
         """In bytes. An added token that is not ASCII comes out too small."""
-        sizes, pieces = (
-            np.zeros(self._tokenizer.vocab_size, np.int64),
-            self._tokenizer.backend.get_vocab(),
-        )
+        pieces = self._tokenizer.backend.get_vocab()
+        sizes = np.zeros(self._tokenizer.vocab_size, np.int64)
         sizes[list(pieces.values())] = list(map(len, pieces))
         return sizes
 
