@@ -123,7 +123,10 @@ def test_a_bad_row_stops_ray_and_names_the_line(tokenmill, shards, tmp_path):
         "--out",
         tmp_path / "out",
     )
-    assert "rows.jsonl, line 2" in tokenmill("data", "build", *arguments).finish(status=2).stderr
+    assert (
+        "rows.jsonl, line 2"
+        in tokenmill("data", "build", *arguments, "--workers=2").finish(status=2).stderr
+    )
 
 
 def test_a_hub_model_gives_stock_greedy_text_in_a_starved_server(tokenmill):
