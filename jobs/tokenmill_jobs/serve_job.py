@@ -127,8 +127,7 @@ def _deployed(
     with contextlib.ExitStack() as stack:
         if not embedded:  # a cluster outlives us
             stack.callback(board.clear)
-            stack.enter_context(contextlib.suppress(TimeoutError))  # Serve waits a minute
-            stack.callback(serve.delete, _APPLICATION)
+            stack.callback(_delete_application)
             application = with_front(settings, application)
         try:
             handle = serve.run(
@@ -142,6 +141,13 @@ def _deployed(
         if embedded:
             stack.enter_context(listening(front_app(settings, handle), endpoint.listen()))
         yield
+
+
+def _delete_application() -> None:
+    from ray import serve
+
+    with contextlib.suppress(TimeoutError):  # Serve waits a minute
+        serve.delete(_APPLICATION)
 
 
 def serve_until_stopped(service: contextlib.AbstractContextManager[None]) -> None:

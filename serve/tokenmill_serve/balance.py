@@ -18,7 +18,9 @@ def wanted_replicas(context: Any) -> tuple[float, dict[str, Any]]:
     choices, cache = (sum(reported.get(name, {}).values()) for name in ("choices", "kv_wanted"))
     # Serve counts the orders that no replica has yet, but not the choices within one.
     queue = max(context.total_num_requests, choices) / context.config.target_ongoing_requests
-    return max(queue, cache / _KV_TARGET), {}
+    # Serve takes a first replica that is still loading for an idle one, and would stop it.
+    starting = context.target_num_replicas > 0 and not context.current_num_replicas
+    return max(queue, cache / _KV_TARGET, float(starting)), {}
 
 
 class PrefixHomes(Generic[Replica]):

@@ -31,7 +31,21 @@ def test_an_order_goes_to_its_longest_prefix_unless_that_is_busier():
 def test_the_queue_or_the_cache_decides(orders, choices, kv_wanted, replicas):
     context = SimpleNamespace(
         total_num_requests=orders,
+        current_num_replicas=1,
+        target_num_replicas=1,
         aggregated_metrics={"choices": {"a": choices}, "kv_wanted": {"a": kv_wanted}},
         config=SimpleNamespace(target_ongoing_requests=32),
     )
     assert wanted_replicas(context)[0] == replicas
+
+
+@pytest.mark.parametrize("target", [0, 1])
+def test_a_first_replica_that_is_still_loading_is_kept(target):
+    context = SimpleNamespace(
+        total_num_requests=0,
+        current_num_replicas=0,
+        target_num_replicas=target,
+        aggregated_metrics=None,
+        config=SimpleNamespace(target_ongoing_requests=32),
+    )
+    assert wanted_replicas(context)[0] == target
