@@ -12,7 +12,6 @@ import statistics
 import torch
 
 from benchmarks.training_ranks import GPU, launch, make_plan
-from tokenmill.training.execution import flops_per_token
 from tokenmill.training.usage import matmul_peak
 
 WARM_STEPS = 3
@@ -39,7 +38,7 @@ def compare(arguments, model):
     if not (plan.model.experts and not GPU):  # its grouped matmul compiles only in bf16
         rates["peer compiled"] = rate("peer", compiled=True)
     ratio = rates["ours"] / max(rates["peer"], rates.get("peer compiled", 0))
-    share = rates["ours"] * flops_per_token(plan) / peak
+    share = rates["ours"] * plan.model.flops_per_token(plan.train.sequence_length) / peak
     return rates | {
         "ratio": round(ratio, 2),
         "peak GFLOP/s": round(peak / 1e9),

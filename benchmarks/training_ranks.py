@@ -70,7 +70,7 @@ def run_ours(plan, clock):
     from tokenmill.training.loop import train
 
     rows = []
-    execution = choose_execution(plan, GPU, dist.get_world_size())
+    execution = choose_execution(plan.model, plan.train, GPU, dist.get_world_size())
     train(plan, execution, lambda row: (rows.append(row), clock.tick())[1])
     return {key: rows[-1].get(key) for key in ("validation_loss", "peak_memory_bytes")}
 
@@ -134,7 +134,10 @@ def run_peer(plan, clock, rate=1e-3, compiled=False, seconds=None):
             )
             return self.lr_scheduler
 
-    rows = math.gcd(choose_execution(plan, GPU, world).micro_batch, settings.batch_size // world)
+    rows = math.gcd(
+        choose_execution(plan.model, plan.train, GPU, world).micro_batch,
+        settings.batch_size // world,
+    )
     bucket = bucket_elements(model.num_parameters())
     automatic = (
         "train_micro_batch_size_per_gpu",

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import boto3
 import pytest
@@ -9,6 +10,7 @@ from moto.server import ThreadedMotoServer
 from tests.helpers import build, sentences, small_tokenizer, write_jsonl
 from tokenmill.machine import free_port
 from tokenmill.storage import Location
+from tokenmill_jobs.cli import main
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
@@ -66,3 +68,22 @@ def bucket(monkeypatch):
     boto3.Session().client("s3").create_bucket(Bucket=f"lab-{port}")
     yield Location.of(f"s3://lab-{port}")
     server.stop()
+
+
+@pytest.fixture
+def tokenmill(monkeypatch, capsys, tmp_path):
+    """In this process, for whatever needs no Ray. Returns (status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tokenmill_jobs.console.show_logs", lambda: None)
+    monkeypatch.setattr(
+        "tokenmill_jobs.launcher.Launcher.start", lambda _: pytest.fail("Ray started")
+    )
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["tokenmill", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

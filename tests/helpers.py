@@ -18,6 +18,7 @@ from tokenmill.model.decoder import empty_decoder
 from tokenmill.storage import Location
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tokenizer_training import train_tokenizer
+from tokenmill.tracking import metrics
 from tokenmill.training.config import Config
 from tokenmill.training.plan import plan_run
 
@@ -46,7 +47,7 @@ def write_jsonl(path, rows):
 
 
 def read_metrics(run):
-    return [json.loads(line) for line in (Location.of(run) / "metrics.jsonl").read().splitlines()]
+    return metrics.read_metrics(Location.of(run))
 
 
 def small_tokenizer():

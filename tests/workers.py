@@ -61,7 +61,7 @@ class Workers:
             with pytest.MonkeyPatch.context() as patch:
                 if prepare:
                     prepare(patch)
-                execution = choose_execution(plan, gpu=False, workers=world)
+                execution = choose_execution(plan.model, plan.train, gpu=False, workers=world)
                 train(plan, execution, lambda row: "stop" if row["step"] == stop_at else None)
 
         self.run(work)

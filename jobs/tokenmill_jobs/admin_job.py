@@ -13,7 +13,15 @@ log = logging.getLogger(__name__)
 
 
 def send_order(url: str, key: str | None, action: str, **body: str) -> dict[str, Any]:
-    """Straight to the server, past any proxy that would see the key. It waits for the change."""
+    """Waits for the change."""
+    answer = ask_service(url, key, action, **body)
+    if run := answer.get("paused_run"):
+        log.warning("Following is paused. To resume it: tokenmill promote %s", run)
+    return {"version": answer["name"], "source": answer["source"]}
+
+
+def ask_service(url: str, key: str | None, action: str, **body: str) -> dict[str, Any]:
+    """Straight to the server, past any proxy that would see the key."""
     try:
         parts = urllib.parse.urlsplit(url)
         secure = {"http": False, "https": True}[parts.scheme]
@@ -28,10 +36,8 @@ def send_order(url: str, key: str | None, action: str, **body: str) -> dict[str,
         connection.request("POST", route, json.dumps(body), {"Authorization": f"Bearer {key}"})
         with connection.getresponse() as response:
             answer = json.load(response)
-        if response.status == 200:
-            if run := answer["paused_run"]:
-                log.warning("Following is paused. To resume it: tokenmill promote %s", run)
-            return {"version": answer["name"], "source": answer["source"]}
+        if response.status == 200 and answer["name"]:
+            return answer
         message = answer["error"]["message"]
     except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError) as error:
         reason = getattr(error, "strerror", None) or type(error).__name__  # never the key

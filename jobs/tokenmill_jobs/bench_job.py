@@ -1,6 +1,5 @@
 """Times any OpenAI-compatible server. Each user sends a request as soon as its last one ends."""
 
-import asyncio
 import itertools
 import json
 import random
@@ -10,13 +9,12 @@ from dataclasses import dataclass, field
 from pydoc_data.topics import topics
 from typing import Any
 
-import aiohttp
 import numpy as np
 
+from tokenmill.api_client import Api, Session
 from tokenmill.errors import JobFailed, UserError
 
 DEFAULT_TEXT = "\n".join(topics.values())  # the Python manual's help pages
-_PATIENCE = aiohttp.ClientTimeout(sock_connect=10, sock_read=600)
 _TEXT_FIELDS = ("text", "reasoning_content", "reasoning", "content")
 
 Body = dict[str, Any]
@@ -47,43 +45,14 @@ def request_body(prompt: str, chat: bool, **settings: Any) -> Body:
 def send_all(
     url: str, bodies: Iterable[Body], users: int, model: str | None = None, key: str | None = None
 ) -> list[Answer]:
-    base = url.rstrip("/").removesuffix("/v1") + "/v1"
-    if not base.startswith(("http://", "https://")):
-        raise UserError(f"{url}: give a URL such as http://127.0.0.1:8000")
-    try:
-        return asyncio.run(_send_all(base, iter(bodies), users, model, key))
-    except (aiohttp.ClientConnectorError, aiohttp.InvalidURL) as error:
-        raise UserError(f"cannot reach {url}: {error}") from None
-    except (aiohttp.ClientError, ValueError, LookupError, TypeError, AttributeError) as error:
-        reason = f"{type(error).__name__}: {error}"
-        raise JobFailed(f"{url} did not answer as OpenAI's API does ({reason})") from None
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    return Api.at(url, key, model).map(_stream, [body | streamed for body in bodies], users)
 
 
-async def _send_all(
-    base: str, bodies: Iterable[Body], users: int, model: str | None, key: str | None
-) -> list[Answer]:
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(
-        connector=connector, headers=headers, timeout=_PATIENCE
-    ) as http:
-        if model is None:
-            async with http.get(f"{base}/models") as response:
-                await _check(response)
-                model = json.loads(await response.read())["data"][0]["id"]
-        shared = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
-
-        async def user() -> list[Answer]:
-            return [await _stream(http, base, body | shared) for body in bodies]
-
-        return list(itertools.chain(*await asyncio.gather(*(user() for _ in range(users)))))
-
-
-async def _stream(http: aiohttp.ClientSession, base: str, body: Body) -> Answer:
+async def _stream(session: Session, body: Body) -> Answer:
     answer = Answer(time.perf_counter())
     route = "chat/completions" if "messages" in body else "completions"
-    async with http.post(f"{base}/{route}", json=body) as response:
-        await _check(response)
+    async with session.post(route, body) as response:
         async for line in response.content:
             data = line.removeprefix(b"data:").strip()
             if not line.startswith(b"data:") or data == b"[DONE]":
@@ -101,13 +70,6 @@ async def _stream(http: aiohttp.ClientSession, base: str, body: Body) -> Answer:
     if not (answer.usage and answer.arrivals):
         raise JobFailed("a stream had no text or no usage, so its tokens cannot be counted")
     return answer
-
-
-async def _check(response: aiohttp.ClientResponse) -> None:
-    if response.status != 200:
-        start = (await response.content.read(500)).decode(errors="replace")
-        kind = UserError if response.status < 500 else JobFailed
-        raise kind(f"{response.url} answered {response.status}: {start!r}")
 
 
 def summarize(answers: Sequence[Answer]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from tokenmill.errors import JobFailed, UserError
-from tokenmill_jobs.commands import data, inference, training
+from tokenmill_jobs.commands import data, inference, measuring, training
 
 app = typer.Typer(
     help="From raw text to a served language model.",
@@ -19,7 +19,10 @@ data_app = typer.Typer(help="Build and inspect token shards.", no_args_is_help=T
 
 for command in (training.demo, training.run, data.tokenizer, training.train):
     app.command()(command)
+app.command()(measuring.plan)
+app.command("eval")(measuring.evaluate)
 for verb in (
+    measuring.compare,
     inference.generate,
     inference.serve,
     inference.promote,

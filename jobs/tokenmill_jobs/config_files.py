@@ -33,8 +33,14 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    settings = _read(_find(name, Location.of(".")), seen=())
+def is_config(name: str) -> bool:
+    """Rather than a MODEL."""
+    is_preset = (PRESETS / f"{name}.yaml").is_file() and not Location.of(name).is_folder()
+    return is_preset or name.endswith((".yaml", ".yml"))
+
+
+def load_config(name: str | None, overrides: Sequence[str] = (), **defaults: Any) -> Config:
+    settings = _merge(defaults, _read(_find(name, Location.of(".")), seen=()) if name else {})
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -48,7 +54,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     try:
         return Config.model_validate(_without_nulls({"run": {}} | settings))
     except ValidationError as error:
-        raise UserError(f"{name}: {describe_invalid(error.errors())}") from None
+        raise UserError(f"{name or 'the settings'}: {describe_invalid(error.errors())}") from None
 
 
 def _find(name: str, beside: Location) -> Location:

@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -55,6 +55,13 @@ def print_result(result: dict[str, Any], as_json: bool) -> None:
         elif value:
             lines = (f"\n  {_harmless(name)}: {_shown(part)}" for name, part in value.items())
             print(f"{title}:{''.join(lines)}", flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = [header, *([_harmless(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip(), flush=True)
 
 
 def _shown(value: Any) -> str:

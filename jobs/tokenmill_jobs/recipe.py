@@ -16,6 +16,7 @@ from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.training.config import Config
 from tokenmill.training.plan import plan_run
 from tokenmill.training.sizing import derive_shape
+from tokenmill_jobs.checkpoint_evals import check_evaluations
 from tokenmill_jobs.data_job import TaskRunner
 from tokenmill_jobs.launcher import Launcher
 from tokenmill_jobs.train_job import run_training
@@ -27,6 +28,12 @@ def run_recipe(launcher: Launcher, config: Config) -> Location:
     """Returns the last checkpoint."""
     if config.model.init is None:  # before hours of tokenizing
         family_of(derive_shape(config.model, config.tokenizer.vocab_size, None))
+    check_evaluations(config.eval)
+    return run_training(launcher, plan_run(with_shards(launcher, config)))
+
+
+def with_shards(launcher: Launcher, config: Config) -> Config:
+    """Builds those that the config's inputs call for, and names them in it."""
     if config.data.inputs:
         try:
             shards = str(_prepare_data(launcher, config))
@@ -38,7 +45,7 @@ def run_recipe(launcher: Launcher, config: Config) -> Location:
         config = config.model_copy(update={"data": config.data.model_copy(update={"path": shards})})
     elif config.data.path is None and not config.data.mix:
         raise UserError("data.inputs: required. Name your text files, or a folder of them")
-    return run_training(launcher, plan_run(config))
+    return config
 
 
 def _prepare_data(launcher: Launcher, config: Config) -> Location:

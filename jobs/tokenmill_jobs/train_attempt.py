@@ -48,7 +48,7 @@ class Attempt:
     def run(self, embedded: bool) -> BaseException | None:
         """Returns the failure, if a worker or its node had one."""
         mailbox = new_mailbox()
-        with progress_bar("Training", self._plan.train.steps, self._first_step) as show:
+        with progress_bar("Training", self._plan.last_step, self._first_step) as show:
             fitting = _in_background(self._trainer(mailbox, embedded).fit)
             with on_stop_signals(self._on_signal):
                 done = False

@@ -11,6 +11,7 @@ from tokenmill.data.loader import Loader
 from tokenmill.errors import JobFailed, UserError
 from tokenmill.storage import Location
 from tokenmill.training.plan import Plan, check_resume
+from tokenmill_jobs.checkpoint_evals import evaluating_checkpoints
 from tokenmill_jobs.crew import choose_crew
 from tokenmill_jobs.launcher import Launcher
 
@@ -22,10 +23,10 @@ _SETTLE_SECONDS = 2  # for Ray to count the resources that the last workers held
 
 def run_training(launcher: Launcher, plan: Plan) -> Location:
     """Returns the last checkpoint. A finished run is left as it is."""
-    with _exclusive(plan.folder):
+    with _exclusive(plan.folder), evaluating_checkpoints(plan):
         if step := check_resume(plan):
             log.info("%s is at step %d of %d", plan.folder, step, plan.train.steps)
-        if step < plan.train.steps:
+        if step < plan.last_step:
             _announce_mixture(plan)
             launcher.start()
             _train_from(step, plan, launcher.embedded)
@@ -55,7 +56,7 @@ def _train_from(step: int, plan: Plan, embedded: bool) -> None:
         if crew.least < crew.most:  # an autoscaler should work towards the largest size
             request_resources(bundles=[crew.resources] * crew.most)
             stack.callback(request_resources, bundles=[])
-        while step < plan.train.steps:
+        while step < plan.last_step:
             failure = Attempt(plan, crew, step).run(embedded)
             reached = check_resume(plan)
             failures, step = (0 if reached > step else failures) + (failure is not None), reached
@@ -63,7 +64,7 @@ def _train_from(step: int, plan: Plan, embedded: bool) -> None:
                 raise JobFailed(f"training failed {failures} times after step {step}:\n{failure}")
             if failure:
                 log.warning("A worker failed. Resuming from step %d (retry %d)", step, failures)
-            if step < plan.train.steps:
+            if step < plan.last_step:
                 time.sleep(_SETTLE_SECONDS)
 
 

@@ -87,7 +87,7 @@ def run_worker(job: dict[str, Any]) -> None:
     rank = context.get_world_rank()
     if rank == 0:
         logging.getLogger("tokenmill").addHandler(_LogsToDriver(mailbox))
-    execution = choose_execution(plan, job["gpu"], context.get_world_size())
+    execution = choose_execution(plan.model, plan.train, job["gpu"], context.get_world_size())
     try:
         train(plan, execution, _Supervisor(mailbox, rank))
     except UserError as error:

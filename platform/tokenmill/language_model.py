@@ -12,6 +12,7 @@ from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.loading import load_engine
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.request import FinishReason, Request, SamplingParams
+from tokenmill.engine.texts import run_as_text
 from tokenmill.errors import UserError, checked
 from tokenmill.text.chat import ChatRenderer
 from tokenmill.text.messages import Message
@@ -113,13 +114,9 @@ class LanguageModel:
     ) -> Iterator[tuple[Request, Completion]]:
         stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
         streams = {r: TextStream(self._tokenizer, r.tokens, stops) for r in requests}
-        with self._alone(), contextlib.closing(self._engine.run(requests)) as outputs:
-            for request, _, token, reason, _ in outputs:
-                if not (stream := streams[request]).finish_reason:
-                    text = stream.add([token], reason)
-                    if stream.finish_reason:
-                        self._engine.scheduler.remove(request)
-                    yield request, Completion(text, [token], stream.finish_reason)
+        with self._alone(), contextlib.closing(run_as_text(self._engine, streams)) as pieces:
+            for request, token, text in pieces:
+                yield request, Completion(text, [token], streams[request].finish_reason)
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:

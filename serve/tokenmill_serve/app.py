@@ -32,6 +32,7 @@ _PAGE_POLICY = {
 
 class _Promotion(Body):
     model: str
+    replaces: str | None = None  # the version that it was compared with
 
 
 def create_app(settings: ServiceSettings, board: Board, backend: Backend) -> FastAPI:
@@ -132,8 +133,13 @@ def _admin_routes(settings: ServiceSettings, releases: Releases) -> APIRouter:
     # Shielded: a change goes on if the operator's connection drops.
     @router.post("/admin/promote")
     async def promote(request: Request) -> Response:
-        name = await with_body(request, _Promotion, lambda body: body.model)
-        return outcome(await asyncio.shield(releases.promote(name)))
+        body = await with_body(request, _Promotion, lambda body: body)
+        return outcome(await asyncio.shield(releases.promote(body.model, body.replaces)))
+
+    @router.post("/admin/describe")
+    async def describe() -> Response:
+        rounding = settings.engine.model_dump(include={"quantize", "kv_dtype"})
+        return JSONResponse(releases.current.version.model_dump() | {"rounding": rounding})
 
     @router.post("/admin/rollback")
     async def roll_back() -> Response:

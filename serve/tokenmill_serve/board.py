@@ -9,7 +9,6 @@ from collections.abc import MutableMapping
 
 from pydantic import BaseModel, ConfigDict
 
-from tokenmill.artifacts import fingerprint
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.checkpoint.manifest import CHECKPOINTS
 
@@ -31,9 +30,8 @@ class Version(BaseModel):
             hub = model.source.partition("@")[0]
             return Version(source=f"{hub}@{location.name}", name=f"{hub}@{location.name[:12]}")
         run = f"{location.parent.parent.name}/" if location.parent.name == CHECKPOINTS else ""
-        contents = model.weights_fingerprint(), model.tokenizer.fingerprint, repr(model.config)
-        digest = fingerprint(contents, model.tokenizer.chat_template, sorted(model.stop_tokens))
-        return Version(source=model.source, name=f"{run}{location.name}@{digest[:12]}")
+        name = f"{run}{location.name}@{model.fingerprint()[:12]}"
+        return Version(source=model.source, name=name)
 
 
 class Wish(BaseModel):

@@ -62,9 +62,11 @@ class Releases:
         self._history = History(sources=kept.then(self.current.version.source), pinned=kept.pinned)
         self._post(None)
 
-    async def promote(self, name: str) -> Version:
+    async def promote(self, name: str, replaces: str | None = None) -> Version:
         """Promoting the service's own MODEL lifts a pin, so that following goes on."""
         async with self._changing:
+            if replaces not in (None, serving := self.current.version.name):
+                raise UserError(f"the service has moved on to {serving}: promote it again")
             release = await asyncio.to_thread(Release.open, name)
             sources = self._history.then(release.version.source)
             await self._switch(

@@ -9,26 +9,6 @@ import pytest
 
 from tests.helpers import save_stock, stock_model
 from tokenmill.machine import free_port
-from tokenmill_jobs.cli import main
-
-
-@pytest.fixture
-def tokenmill(monkeypatch, capsys, tmp_path):
-    """In this process, for whatever needs no Ray. Returns (status, stdout, stderr)."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tokenmill_jobs.console.show_logs", lambda: None)
-    monkeypatch.setattr(
-        "tokenmill_jobs.launcher.Launcher.start", lambda _: pytest.fail("Ray started")
-    )
-
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["tokenmill", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_imports_nothing_heavy():
@@ -91,6 +71,13 @@ def test_export_names_its_file_and_overwrites_none(tokenmill, tokenizer):
         ("generate ./none hi --top-p 2", "top_p"),
         ("generate ./none hi --tensor-parallel 0", "tensor_parallel"),
         ("export ./none --format gguf", "not a model folder"),
+        ("plan tiny --gpu Z9", "choose among"),
+        ("plan ./none", "not a model folder"),
+        ("plan tiny --ladder 1,2,3", "--sweep"),
+        ("plan tiny --rehearse", "run.dir: required"),
+        ("eval . none.jsonl", "found no file"),
+        ("compare . .", "name the task files"),
+        ("promote . --limit 3", "--gate"),
         ("bench localhost:8000", "give a URL"),
         ("bench http://127.0.0.1:{free}", "cannot reach"),
         ("bench http://127.0.0.1:{free} --max-tokens 9:1", "MIN:MAX"),

@@ -1,7 +1,7 @@
 """Arguments that several verbs take."""
 
 import os
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -19,6 +19,16 @@ ApiKeys = Annotated[
     list[str] | None,
     Option("--api-key", help="Require this bearer key, or TOKENMILL_API_KEY. May be repeated."),
 ]
+Quantize = Annotated[Literal["int8", "int4"] | None, Option(help="Round the weights, for speed.")]
+KvDtype = Annotated[
+    Literal["float32", "float16", "bfloat16", "int8"] | None, Option(help="The KV cache's type.")
+]
+Device = Annotated[Literal["cpu", "cuda"] | None, Option(help="By default, a GPU if there is one.")]
+TensorParallel = Annotated[int, Option(help="Split the model over this many GPUs.")]
+Limit = Annotated[int | None, Option(min=1, help="Score only this many rows of each file.")]
+Tolerance = Annotated[float, Option(min=0, help="A loss in a headline score that may pass.")]
+Judge = Annotated[str | None, Option(help="The MODEL or URL that scores rubrics.")]
+JudgeKey = Annotated[str | None, Option(envvar="TOKENMILL_JUDGE_KEY")]
 
 
 def given_keys(options: list[str] | None) -> list[str]:

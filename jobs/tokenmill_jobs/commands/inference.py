@@ -6,18 +6,28 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from tokenmill.errors import UserError, checked
-from tokenmill_jobs.commands.arguments import ApiKeys, Host, Json, Model, Port, as_range, given_keys
+from tokenmill_jobs.commands.arguments import (
+    ApiKeys,
+    Device,
+    Host,
+    Json,
+    Judge,
+    JudgeKey,
+    KvDtype,
+    Limit,
+    Model,
+    Port,
+    Quantize,
+    TensorParallel,
+    Tolerance,
+    as_range,
+    given_keys,
+)
 
-Quantize = Annotated[Literal["int8", "int4"] | None, Option(help="Round the weights, for speed.")]
-KvDtype = Annotated[
-    Literal["float32", "float16", "bfloat16", "int8"] | None, Option(help="The KV cache's type.")
-]
 Speculate = Annotated[
     str | None,
     Option(metavar="lookup|off|MODEL", help="How to guess tokens. The text is the same."),
 ]
-Device = Annotated[Literal["cpu", "cuda"] | None, Option(help="By default, a GPU if there is one.")]
-TensorParallel = Annotated[int, Option(help="Split the model over this many GPUs.")]
 Url = Annotated[str, Option(help="The service's address.")]
 AdminKey = Annotated[
     str | None,
@@ -120,14 +130,35 @@ def serve(
 
 
 def promote(
-    model: Model, url: Url = _LOCAL_SERVICE, admin_key: AdminKey = None, as_json: Json = False
+    model: Model,
+    gate: Annotated[
+        list[str] | None,
+        Option(help="Refuse a model that is worse on these files. May be repeated."),
+    ] = None,
+    limit: Limit = None,
+    tolerance: Tolerance = 0,
+    judge: Judge = None,
+    judge_key: JudgeKey = None,
+    url: Url = _LOCAL_SERVICE,
+    admin_key: AdminKey = None,
+    as_json: Json = False,
 ) -> None:
     """Put a model into a running service. If it cannot be loaded, the old one stays."""
     from tokenmill.checkpoint.folder import portable_name
     from tokenmill_jobs.admin_job import send_order
     from tokenmill_jobs.console import print_result
 
-    print_result(send_order(url, admin_key, "promote", model=portable_name(model)), as_json)
+    if gate:
+        from tokenmill.evaluation.settings import Settings
+        from tokenmill_jobs.compare_job import promote_through_gate
+        from tokenmill_jobs.eval_job import Exam
+
+        exam = Exam(gate, checked(Settings, limit=limit), judge=judge, judge_key=judge_key)
+        promote_through_gate(model, exam, tolerance, url, admin_key, as_json)
+    elif limit or tolerance or judge:
+        raise UserError("--limit, --tolerance and --judge belong to a gate: add --gate FILE")
+    else:
+        print_result(send_order(url, admin_key, "promote", model=portable_name(model)), as_json)
 
 
 def rollback(url: Url = _LOCAL_SERVICE, admin_key: AdminKey = None, as_json: Json = False) -> None:

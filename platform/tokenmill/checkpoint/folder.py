@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from tokenmill.artifacts import fingerprint
 from tokenmill.checkpoint.manifest import CHECKPOINTS, newest_checkpoint
 from tokenmill.errors import UserError
 from tokenmill.model.config import ModelConfig
@@ -55,6 +56,14 @@ def _download(hub_id: str, patterns: list[str]) -> Location:
         ) from None
 
 
+def read_shape(file: Location) -> ModelConfig:
+    settings = file.read_json()
+    try:
+        return read_config(settings)
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from None
+
+
 @dataclass(frozen=True)
 class ModelFolder:
     source: str  # opens the same weights on any node: a Hub id, or one checkpoint's path
@@ -70,11 +79,7 @@ class ModelFolder:
         file = location / "config.json"
         if not file.exists():
             raise UserError(f"{name} has no config.json and no checkpoints: it is not a model")
-        settings = file.read_json()
-        try:
-            config = read_config(settings)
-        except UserError as error:
-            raise UserError(f"{file}: {error}") from None
+        config, settings = read_shape(file), file.read_json()
         if (location / "generation_config.json").exists():
             settings |= (location / "generation_config.json").read_json()
         tokenizer, stop = Tokenizer.load(location), settings.get("eos_token_id")
@@ -88,6 +93,11 @@ class ModelFolder:
     def vocabulary(self) -> int:
         """The ids that stand for text. An embedding is often padded beyond them."""
         return min(self.tokenizer.vocab_size, self.config.vocab_size)
+
+    def fingerprint(self) -> str:
+        """Of all that decides its answers."""
+        contents = self.weights_fingerprint(), self.tokenizer.fingerprint, repr(self.config)
+        return fingerprint(contents, self.tokenizer.chat_template, sorted(self.stop_tokens))
 
     def weights_fingerprint(self) -> str:
         """From pages spread over each file, so it is quick at any size."""

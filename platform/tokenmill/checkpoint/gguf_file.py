@@ -27,7 +27,8 @@ def export_gguf(model: ModelFolder, target: Location, weight_type: str | None = 
         raise UserError(f"{target} is a folder: name the file to write, such as model.gguf")
     if target.exists():
         raise UserError(f"{target} already exists: remove it, or choose another --out")
-    architecture = family_of(model.config).model_type.replace("_", "")
+    family = family_of(model.config).model_type
+    architecture = "llama" if family in ("mistral", "mixtral") else family.replace("_", "")
     if obstacle := _obstacle(model.config, architecture):
         raise UserError(f"llama.cpp cannot run this model as it is: it has {obstacle}")
     weight_type = (weight_type or _OWN_TYPES[next(read_parameters(model))[1].dtype]).upper()

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from tokenmill.artifacts import Manifest
@@ -10,7 +11,7 @@ from tokenmill.storage import Location
 
 log = logging.getLogger(__name__)
 
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, EVALS = "checkpoints", "evals"
 TRAINING_STATE = "training"  # holds PARAMETER/master, and PARAMETER/KIND for optimizer state
 MASTER = "master"
 
@@ -54,6 +55,11 @@ def checkpoint_folders(run: Location) -> list[Location]:
 
 
 def newest_checkpoint(run: Location) -> tuple[Location, CheckpointManifest] | None:
+    return next(complete_checkpoints(run), None)
+
+
+def complete_checkpoints(run: Location) -> Iterator[tuple[Location, CheckpointManifest]]:
+    """Newest first."""
     for folder in checkpoint_folders(run):
         try:
             manifest = CheckpointManifest.find(folder)
@@ -63,5 +69,4 @@ def newest_checkpoint(run: Location) -> tuple[Location, CheckpointManifest] | No
         if manifest and (damaged := manifest.damaged(folder)):
             log.warning("Passing over %s: %s is missing or cut short", folder, damaged[0])
         elif manifest:
-            return folder, manifest
-    return None
+            yield folder, manifest

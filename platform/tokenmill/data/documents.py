@@ -48,6 +48,16 @@ def document_text(document: Document) -> str:
     return f"{document_text(document.chosen)}\n{_said(document.rejected.messages[-1])}"
 
 
+def conversation_in(row: dict[str, Any]) -> Chat:
+    """A row's prompt or messages, under their usual names. It need not have an answer."""
+    opening: tuple[Part, ...] = ("messages", "system", "history", "prompt", "input", "tools")
+    named = {part: [row[name] for name in NAMES[part] if name in row] for part in opening}
+    parts = {part: values[0] for part, values in named.items() if values}
+    if undecoded_at("".join(strings_in(parts))) is not None:
+        raise BadRow(NOT_TEXT)
+    return _chat(_opening(parts), read_tools(parts.get("tools")))
+
+
 def _said(message: Message) -> str:
     calls = [call_text(**call["function"]) for call in getattr(message, "tool_calls", ())]
     return "\n".join([message.content, *calls])

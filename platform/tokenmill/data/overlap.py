@@ -34,7 +34,7 @@ class Overlap:
             strings = _strings(source, encoding)
             own: list[np.ndarray] = []
             while batch := list(itertools.islice(strings, 4096)):
-                own += _quotable_runs(batch)
+                own += quotable_runs(batch)
             if not any(map(len, own)):
                 raise UserError(
                     f"{source.location} has no text of {SHORT_RUN_WORDS} words or more, so nothing "
@@ -44,13 +44,20 @@ class Overlap:
         return Overlap(np.unique(np.concatenate(runs)))
 
     def found_in(self, texts: Sequence[str]) -> np.ndarray:
-        words, found = words_of(texts), np.zeros(len(texts), bool)
+        found = np.zeros(len(texts), bool)
+        for numbers, _ in self.matches(texts):
+            found[numbers] = True
+        return found
+
+    def matches(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each length of run: the numbers of the texts that hold one of ours, and which."""
+        words = words_of(texts)
         for length in (RUN_WORDS, SHORT_RUN_WORDS):
             runs, offsets = runs_of(words, length)
             maybe = np.flatnonzero(self._sieve[runs >> (64 - _SIEVE_BITS)])
             nearest = self.runs.take(self.runs.searchsorted(runs[maybe]), mode="clip")
-            found[offsets.searchsorted(maybe[nearest == runs[maybe]], "right") - 1] = True
-        return found
+            places = maybe[nearest == runs[maybe]]
+            yield offsets.searchsorted(places, "right") - 1, runs[places]
 
     @functools.cached_property
     def _sieve(self) -> np.ndarray:
@@ -69,7 +76,7 @@ def _strings(source: Source, encoding: str | None) -> Iterator[str]:
         yield from strings_in(value)
 
 
-def _quotable_runs(strings: Sequence[str]) -> Iterator[np.ndarray]:
+def quotable_runs(strings: Sequence[str]) -> Iterator[np.ndarray]:
     words = words_of(strings)
     counts = np.diff(words.offsets)
     is_long = counts >= RUN_WORDS

@@ -80,7 +80,7 @@ class BlockPool:
 
     def _digests_of(self, request: Request, length: int) -> list[bytes]:
         """Of the full blocks in the first `length` tokens. SHA-256, so that none can be forged."""
-        digests, size = request.digests, self.block_tokens
+        digests, size, length = request.digests, self.block_tokens, min(length, request.shareable)
         for start in range(len(digests) * size, length - size + 1, size):
             root = ascii((self.version, request.params.cache_salt)).encode()
             tokens = array("I", request.tokens[start : start + size]).tobytes()

@@ -2,11 +2,12 @@
 
 import random
 import uuid
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from tokenmill.engine.blocks import BlockPool
 from tokenmill.engine.grammar import Matcher
 from tokenmill.engine.options import EngineOptions
+from tokenmill.engine.relay import Endings, Relay
 from tokenmill.engine.request import Output, Request, SamplingParams, Score
 from tokenmill.engine.runner import Runner
 from tokenmill.engine.sampler import Picks, Sampler
@@ -91,8 +92,26 @@ class Engine:
 
     def score(self, tokens: Sequence[int]) -> list[Score]:
         """Of each token but the first."""
-        requests = self.requests(tokens, SamplingParams(max_tokens=0, temperature=0), 0, True)
-        return [output.score for output in self.run(requests) if output.score]
+        ((_, (scores,)),) = self.score_endings([(tokens[:1], [tokens[1:]])])
+        return scores
+
+    def score_endings(
+        self, groups: Iterable[Endings], alternatives: int = 0
+    ) -> Iterator[tuple[int, list[list[Score]]]]:
+        """Yields each group's number and its endings' scores, as they are finished."""
+        params = SamplingParams(max_tokens=0, temperature=0)
+
+        def request_for(tokens: list[int]) -> Request:
+            return self.requests(tokens, params, alternatives, score_prompt=True)[0]
+
+        relays = [Relay(*group, request_for) for group in groups]
+        yield from ((n, relay.scores()) for n, relay in enumerate(relays) if not relay.requests)
+        numbers = {request: n for n, relay in enumerate(relays) for request in relay.requests}
+        for output in self.run([relay.requests[0] for relay in relays if relay.requests]):
+            relay = relays[numbers[output.request]]
+            relay.add(output)
+            if output.finish_reason and not output.request.heir:
+                yield numbers[output.request], relay.scores()
 
     def run(self, requests: Sequence[Request]) -> Generator[Output, None, None]:
         """For a caller that has the engine to itself. Leaving early ends the requests."""
@@ -107,7 +126,7 @@ class Engine:
                     raise
                 yield from outputs
         finally:
-            for request in requests:
+            for request in [*self.scheduler.waiting, *self.scheduler.running]:
                 self.scheduler.remove(request)
 
     def generate(self, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[list[int]]:

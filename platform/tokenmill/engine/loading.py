@@ -1,6 +1,7 @@
 """Makes an engine from a model folder: picks the kernels, and sizes the cache to what is left."""
 
 import math
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -55,7 +56,10 @@ def free_memory(options: EngineOptions) -> float:
 
 
 def load_engine(
-    model: ModelFolder, options: EngineOptions | None = None, memory: float | None = None
+    model: ModelFolder,
+    options: EngineOptions | None = None,
+    memory: float | None = None,
+    enough_tokens: int = sys.maxsize,
 ) -> Engine:
     """The cache is sized for `memory` bytes, by default those that are free."""
     options = options or EngineOptions()
@@ -67,7 +71,7 @@ def load_engine(
 
     decoders = [load_shard(model, kernels, group)]
     decoders += [load_shard(draft, kernels, ShardGroup(0, 1))] if draft else []
-    blocks = -(-_kv_tokens(decoders, options, memory) // BLOCK_TOKENS)
+    blocks = -(-min(_kv_tokens(decoders, options, memory), enough_tokens) // BLOCK_TOKENS)
 
     drafter: Drafter | None = None
     if draft:
@@ -93,7 +97,7 @@ def _kv_tokens(decoders: Sequence[Decoder], options: EngineOptions, memory: floa
     free, share = free_memory(options), _GPU_SHARE if like.is_cuda else _CPU_SHARE
     scale_bytes = 0 if like.is_floating_point() else 4
     per_token = sum(
-        2 * config.layers * config.kv_heads * (config.head_dim * like.itemsize + scale_bytes)
+        config.kv_values_per_token * (like.itemsize + scale_bytes / config.head_dim)
         for config in (decoder.config for decoder in decoders)
     )
     fitting = max(int((free - weights) / per_token), 0)

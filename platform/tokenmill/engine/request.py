@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
 
@@ -51,6 +52,8 @@ class Request:
     ended: bool = False
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of its full blocks
+    heir: "Request | None" = None  # takes over its blocks, and recomputes only where it differs
+    shareable: int = sys.maxsize  # tokens. An heir overwrites the rest, so others must not use them
 
     def __post_init__(self) -> None:
         self.prompt_length, params = len(self.tokens), self.params

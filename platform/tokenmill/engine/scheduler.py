@@ -70,9 +70,18 @@ class Scheduler:
             request.next_output += 1
             reason = request.finish_reason
             outputs.append(Output(request, position, token, reason, scores.get(number)))
-            if reason:
+            if reason and request.heir:
+                self._hand_over(request, request.heir)
+            elif reason:
                 self.remove(request)
         return outputs
+
+    def _hand_over(self, request: Request, heir: Request) -> None:
+        """The two have the same tokens before the heir's first output."""
+        line = self.running if request.blocks else self.waiting
+        line[line.index(request)] = heir
+        heir.blocks, heir.computed = request.blocks, min(request.computed, heir.next_output - 1)
+        request.blocks, request.ended = [], True
 
     def _admit(self) -> bool:
         has_seat = self.waiting and len(self.running) < self._max_sequences

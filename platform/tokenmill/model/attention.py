@@ -19,7 +19,7 @@ class Attention(nn.Module):
         self.query = nn.Linear(width, config.heads * head_dim, bias)
         self.key = nn.Linear(width, config.kv_heads * head_dim, bias)
         self.value = nn.Linear(width, config.kv_heads * head_dim, bias)
-        self.output = nn.Linear(config.heads * head_dim, width, bias)
+        self.output = nn.Linear(config.heads * head_dim, width, bias and config.output_bias)
         if config.qk_norm:
             self.query_norm = nn.RMSNorm(head_dim, config.norm_eps)
             self.key_norm = nn.RMSNorm(head_dim, config.norm_eps)

@@ -24,7 +24,12 @@ class Family:
     base_prefix: str  # which folders saved without a head leave out
     transposed_blocks: bool = False
 
+    def describes(self, architecture: object) -> bool:
+        """A folder saved without a head still has one if that is tied."""
+        return architecture == self.architecture or str(architecture).endswith("Model")
 
+
+_NEVER_SUPPORTED = {"quantization_config": None, "partial_rotary_factor": 1}
 _DENSE = {"experts": 0, "experts_per_token": 0, "normalize_routing": False}
 
 _LLAMA = Family(
@@ -47,7 +52,7 @@ _LLAMA = Family(
         "rope_scaling": "rope_scaling",
     },
     defaults={"context": 2048},
-    fixed={"norm": "rms", "gated_mlp": True, "qk_norm": False, **_DENSE},
+    fixed={"norm": "rms", "gated_mlp": True, "qk_norm": False, "output_bias": True, **_DENSE},
     supported={"hidden_act": "silu"},
     modules={
         "embedding": "model.embed_tokens",
@@ -103,6 +108,55 @@ _QWEN3_MOE = dataclasses.replace(
     },
 )
 
+_QWEN2 = dataclasses.replace(
+    _LLAMA,
+    model_type="qwen2",
+    architecture="Qwen2ForCausalLM",
+    defaults={"context": 32768},
+    fixed={**_LLAMA.fixed, "attention_bias": True, "output_bias": False, "mlp_bias": False},
+    supported=_QWEN3.supported,
+)
+
+_MISTRAL = dataclasses.replace(
+    _LLAMA,
+    model_type="mistral",
+    architecture="MistralForCausalLM",
+    keys={**_LLAMA.keys, "sliding_window": "sliding_window"},
+    defaults={"context": 131072, "kv_heads": 8, "sliding_window": 4096},
+    fixed={**_LLAMA.fixed, "attention_bias": False, "mlp_bias": False},
+)
+
+_MIXTRAL_MLP = "model.layers.{layer}.block_sparse_moe"
+_MIXTRAL = dataclasses.replace(
+    _MISTRAL,
+    model_type="mixtral",
+    architecture="MixtralForCausalLM",
+    keys={
+        **_MISTRAL.keys,
+        "experts": "num_local_experts",
+        "experts_per_token": "num_experts_per_tok",
+    },
+    defaults={
+        "context": 131072,
+        "kv_heads": 8,
+        "norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "experts": 8,
+        "experts_per_token": 2,
+    },
+    fixed={
+        **{field: value for field, value in _MISTRAL.fixed.items() if field not in _DENSE},
+        "normalize_routing": True,
+    },
+    modules={
+        **_LLAMA.modules,
+        "blocks.{layer}.mlp.router": _MIXTRAL_MLP + ".gate",
+        "blocks.{layer}.mlp.gate": _MIXTRAL_MLP + ".experts.{expert}.w1",
+        "blocks.{layer}.mlp.up": _MIXTRAL_MLP + ".experts.{expert}.w3",
+        "blocks.{layer}.mlp.down": _MIXTRAL_MLP + ".experts.{expert}.w2",
+    },
+)
+
 _GPT2 = Family(
     "gpt2",
     "GPT2LMHeadModel",
@@ -150,25 +204,32 @@ _GPT2 = Family(
     transposed_blocks=True,
 )
 
-FAMILIES = {family.model_type: family for family in (_LLAMA, _QWEN3, _QWEN3_MOE, _GPT2)}
+FAMILIES = {
+    family.model_type: family
+    for family in (_LLAMA, _QWEN2, _QWEN3, _QWEN3_MOE, _MISTRAL, _MIXTRAL, _GPT2)
+}
 
 
 def family_of(config: ModelConfig) -> Family:
+    if config.family:
+        return FAMILIES[config.family]
     for family in FAMILIES.values():
         if all(getattr(config, field) == value for field, value in family.fixed.items()):
             return family
-    raise UserError("no stock architecture has this shape: with experts, keep model.qk_norm on")
+    raise UserError("no stock architecture has this shape: with one expert a token, keep qk_norm")
 
 
 def read_config(stored: Mapping[str, Any]) -> ModelConfig:
     """Translates a `config.json`, refusing by name whatever the decoder would get wrong."""
-    family = FAMILIES.get(stored.get("model_type", ""))
+    family = FAMILIES.get(str(stored.get("model_type")))
     if family is None:
         raise UserError(
             f"model_type {stored.get('model_type')!r} is not supported; "
             f"these are: {', '.join(FAMILIES)}"
         )
-    for key, value in {**family.supported, "quantization_config": None}.items():
+    if (named := stored.get("architectures")) and not any(map(family.describes, named)):
+        raise UserError(f"architectures={named!r} is not supported, only {family.architecture}")
+    for key, value in {**family.supported, **_NEVER_SUPPORTED}.items():
         if stored.get(key) not in (None, value):
             raise UserError(f"{key}={stored[key]!r} is not supported, only {value!r}")
 
@@ -176,15 +237,19 @@ def read_config(stored: Mapping[str, Any]) -> ModelConfig:
     given = {
         field: stored[key] for field, key in family.keys.items() if stored.get(key) is not None
     }
-    fields = {**family.defaults, **given, **family.fixed}
+    fields = {**family.defaults, **given, **family.fixed, "family": family.model_type}
+    if stored.get("sliding_window", 0) is None:  # here alone, a null is not the default
+        fields["sliding_window"] = None
     if "width" in fields and fields.get("heads"):
         fields.setdefault("kv_heads", fields["heads"])
         fields.setdefault("head_dim", fields["width"] // fields["heads"])
         fields.setdefault("mlp_width", 4 * fields["width"])
     try:
-        return TypeAdapter(ModelConfig).validate_python(fields)
+        config = TypeAdapter(ModelConfig).validate_python(fields)
     except ValidationError as error:
         raise UserError(describe_invalid(error.errors())) from None
+    usable = min(config.context, config.sliding_window or config.context)
+    return dataclasses.replace(config, context=usable)
 
 
 def _read_rope(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -192,12 +257,15 @@ def _read_rope(stored: Mapping[str, Any]) -> dict[str, Any]:
     rope = dict(stored.get("rope_scaling") or stored.get("rope_parameters") or {})
     theta = rope.pop("rope_theta", stored.get("rope_theta"))
     rope.setdefault("rope_type", rope.pop("type", "default"))
+    if (share := rope.pop("partial_rotary_factor", 1)) != 1:
+        raise UserError(f"partial_rotary_factor={share!r} is not supported, only 1")
     return {"rope_theta": theta, "rope_scaling": None if rope["rope_type"] == "default" else rope}
 
 
 def write_config(config: ModelConfig) -> dict[str, Any]:
     family = family_of(config)
     fields = TypeAdapter(ModelConfig).dump_python(config, exclude_none=True)
+    fields["sliding_window"] = config.sliding_window
     return {
         "model_type": family.model_type,
         "architectures": [family.architecture],

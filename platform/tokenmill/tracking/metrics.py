@@ -11,6 +11,10 @@ from tokenmill.storage import Location
 METRICS = "metrics.jsonl"
 
 
+def read_metrics(run: Location) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (run / METRICS).read().splitlines()]
+
+
 class MetricsFile:
     """Object stores cannot append, so a remote run writes locally and uploads with checkpoints."""
 

@@ -16,6 +16,7 @@ from pydantic import (
 
 from tokenmill.data.cache import DEFAULT_CACHE_GB
 from tokenmill.data.options import BuildOptions, Strings
+from tokenmill.evaluation.settings import Settings
 from tokenmill.model.config import RopeScaling
 from tokenmill.ranges import parse_range
 from tokenmill.text.tokenizer_training import Algorithm
@@ -124,11 +125,19 @@ class TrainSection(Section):
     validation_rows: PositiveInt = 64
     sample_prompts: Strings = [""]
 
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.batch_size * self.sequence_length
+
     @model_validator(mode="after")
     def _check_workers(self) -> Self:
         if self.workers and self.workers[0] > self.workers[1]:
             raise ValueError("workers is a number, or MIN:MAX with the smaller first")
         return self
+
+
+class EvalSection(Settings):
+    files: Strings = Field(default_factory=list)  # scored on each checkpoint
 
 
 class Config(Section):
@@ -137,3 +146,4 @@ class Config(Section):
     data: DataSection = DataSection()
     model: ModelSection = ModelSection()
     train: TrainSection = TrainSection()
+    eval: EvalSection = EvalSection()

@@ -7,9 +7,7 @@ from torch import Tensor
 
 from tokenmill.data.packing import NO_LABEL
 from tokenmill.kernels.onednn import matmul
-
-_MIN_ROWS = 512
-_LOGITS_AT_ONCE = {False: 1 << 21, True: 1 << 28}  # on a CPU, what stays in cache
+from tokenmill.training.execution import logit_rows
 
 
 def cross_entropy_sum(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -21,7 +19,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, learn: bool) -> Tensor:
-        rows = max(_LOGITS_AT_ONCE[hidden.is_cuda] // len(weight), _MIN_ROWS)
+        rows = logit_rows(len(weight), hidden.is_cuda)
         loss = torch.zeros((), device=hidden.device)
         if learn:
             by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight)

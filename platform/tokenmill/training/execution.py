@@ -5,7 +5,8 @@ import os
 import shutil
 from dataclasses import dataclass
 
-from tokenmill.training.plan import Plan
+from tokenmill.model.config import ModelConfig
+from tokenmill.training.config import TrainSection
 
 log = logging.getLogger(__name__)
 
@@ -22,24 +23,29 @@ class Execution:
     compile: bool
 
 
-def flops_per_token(plan: Plan) -> int:
-    """Forward and backward, with attention counted in full, as MFU figures do."""
-    model = plan.model
-    attention = 12 * model.layers * model.heads * model.head_dim * plan.train.sequence_length
-    return 6 * model.active_matmul_parameters + attention
+def bucket_elements(parameters: int) -> int:
+    """Of a collective: enough to hide latency, and too few to undo the saving of memory."""
+    return min(parameters, max(parameters // 32, 6_000_000), 50_000_000)
 
 
-def choose_execution(plan: Plan, gpu: bool, workers: int) -> Execution:
-    train = plan.train
+def logit_rows(vocab_size: int, gpu: bool) -> int:
+    """How many tokens' logits exist at once. On a CPU, what stays in cache."""
+    return max((1 << 28 if gpu else 1 << 21) // vocab_size, 512)
+
+
+def choose_execution(model: ModelConfig, train: TrainSection, gpu: bool, workers: int) -> Execution:
     bf16 = gpu if train.precision == "auto" else train.precision == "bf16"
-    micro_tokens = (1 << 24) // plan.model.width if gpu else 2048
+    micro_tokens = (1 << 24) // model.width if gpu else 2048
     # Judged on the whole run, so that a resumed one rounds exactly as before.
-    flops = flops_per_token(plan) * train.steps * train.batch_size * train.sequence_length
+    flops = model.flops_per_token(train.sequence_length) * train.tokens
     repaid = flops / workers > _FLOPS_WORTH_COMPILING[gpu]
+    stage, reason = safe_stage(train, bf16)
+    if stage > train.zero_stage:
+        log.warning("Using ZeRO stage %d: at stage %d, %s", stage, train.zero_stage, reason)
     return Execution(
         gpu,
         bf16,
-        _safe_stage(plan, bf16),
+        stage,
         train.micro_batch or max(micro_tokens // train.sequence_length, 1),
         repaid and has_compiler() if train.compile == "auto" else train.compile,
     )
@@ -49,9 +55,8 @@ def has_compiler() -> bool:
     return shutil.which(os.environ.get("CXX", "g++")) is not None
 
 
-def _safe_stage(plan: Plan, bf16: bool) -> int:
+def safe_stage(train: TrainSection, bf16: bool) -> tuple[int, str]:
     """Every stage computes the same step, so moving up one changes only memory and traffic."""
-    train = plan.train
     least, reason = 0, ""
     if bf16 and (train.expert_parallel > 1 or train.offload_optimizer):
         least, reason = 2, "these gradients would be summed in bf16"
@@ -61,6 +66,4 @@ def _safe_stage(plan: Plan, bf16: bool) -> int:
         least, reason = 1, "the gradient norm would miss other workers' experts"
     elif train.offload_optimizer:
         least, reason = 1, "the optimizer cannot be offloaded"
-    if train.zero_stage < least:
-        log.warning("Using ZeRO stage %d: at stage %d, %s", least, train.zero_stage, reason)
-    return max(train.zero_stage, least)
+    return max(train.zero_stage, least), reason

@@ -30,10 +30,10 @@ def train(plan: Plan, execution: Execution, supervise: Supervisor = lambda row: 
         checkpointer = Checkpointer(plan, execution, ranks, trainer.tokenizer, tracker.upload)
         stack.callback(checkpointer.wait)
 
-        stop = trainer.steps >= settings.steps
+        stop = trainer.steps >= plan.last_step
         while not stop:
             row = trainer.step()
-            step, last = trainer.steps, trainer.steps == settings.steps
+            step, last = trainer.steps, trainer.steps == plan.last_step
             due = last or step % settings.checkpoint_every == 0
             row |= meter.read(row["tokens_per_s"])
             if last or step % settings.validate_every == 0:

@@ -21,7 +21,14 @@ from tokenmill.storage import Location
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tokenizer_training import TURN_END
 from tokenmill.tracking.metrics import METRICS
-from tokenmill.training.config import Config, DataSection, ModelSection, RunSection, TrainSection
+from tokenmill.training.config import (
+    Config,
+    DataSection,
+    EvalSection,
+    ModelSection,
+    RunSection,
+    TrainSection,
+)
 from tokenmill.training.sizing import derive_shape, derive_training
 
 log = logging.getLogger(__name__)
@@ -46,6 +53,13 @@ class Plan:
     init_fingerprint: str | None
     stop_tokens: list[int]
     train: TrainSection
+    eval: EvalSection
+    # A rehearsal ends here, with all that a last step does, but at the whole run's settings.
+    stop_at: int | None = None
+
+    @property
+    def last_step(self) -> int:
+        return min(self.stop_at or self.train.steps, self.train.steps)
 
     def resolved_config(self) -> dict[str, Any]:
         return {
@@ -70,26 +84,38 @@ def plan_run(config: Config) -> Plan:
     if named := config.tokenizer.path:
         wanted = Tokenizer.load(find_model(named, weights=False))
         _check_tokenizer(data, tokenizer, wanted, "tokenizer.path", named)
-    length, init, init_fingerprint = config.train.sequence_length, None, None
+    init, init_fingerprint, base = None, None, None
     if config.model.init is None:
-        # Padded: matrix kernels are faster on such sizes.
-        vocab_size = tokenizer.vocab_size + -tokenizer.vocab_size % 64
-        model = derive_shape(config.model, vocab_size, length)
         turn_ends = [i for i, token in tokenizer.special_tokens.items() if token == TURN_END]
         stop_tokens = sorted({tokenizer.eos_id, *turn_ends})
     else:
         source = ModelFolder.open(config.model.init)
         _check_tokenizer(data, tokenizer, source.tokenizer, "model.init", config.model.init)
-        model = _continued_shape(config.model, source.config, length)
-        init, init_fingerprint = source.source, source.weights_fingerprint()
+        init, init_fingerprint, base = source.source, source.weights_fingerprint(), source.config
         stop_tokens = sorted(source.stop_tokens)
-    family_of(model)
-    train = derive_training(config.train, model, pretrained=init is not None)
-    _check_expert_parallel(train, model)
+    model, train = resolve_sizes(config, base, tokenizer.vocab_size)
     folder = Location.of(config.run.dir)
     if folder.exists() and not folder.is_folder():
         raise UserError(f"run.dir: {folder} is a file, not a folder")
-    return Plan(config.run, folder, data, model, init, init_fingerprint, stop_tokens, train)
+    return Plan(
+        config.run, folder, data, model, init, init_fingerprint, stop_tokens, train, config.eval
+    )
+
+
+def resolve_sizes(
+    config: Config, base: ModelConfig | None, vocab_size: int
+) -> tuple[ModelConfig, TrainSection]:
+    """`base` is the shape of `model.init`."""
+    length = config.train.sequence_length
+    if base is None:
+        # Padded: matrix kernels are faster on such sizes.
+        model = derive_shape(config.model, vocab_size + -vocab_size % 64, length)
+    else:
+        model = _continued_shape(config.model, base, length)
+    family_of(model)
+    train = derive_training(config.train, model, pretrained=base is not None)
+    _check_expert_parallel(train, model)
+    return model, train
 
 
 def _mixture(section: DataSection) -> Mixture:
@@ -119,6 +145,11 @@ def _continued_shape(section: ModelSection, model: ModelConfig, length: int) -> 
         raise UserError(f"model.init fixes the shape: remove {keys}, or use the `continue` config")
     if model.rope_theta is None and (rope or length > model.context):
         raise UserError(f"model.init has {model.context} learned positions, which cannot stretch")
+    if length > (model.sliding_window or length):
+        raise UserError(
+            f"model.init has sliding_window={model.sliding_window}, and longer sequences are not "
+            "supported: lower train.sequence_length"
+        )
     changes = {key: getattr(section, key) for key in rope}
     scaling = changes.get("rope_scaling")
     if scaling and scaling.rope_type != "linear" and not scaling.original_max_position_embeddings:

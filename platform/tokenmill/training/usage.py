@@ -8,22 +8,18 @@ import time
 import torch
 
 from tokenmill.kernels.onednn import matmul
-from tokenmill.training.execution import Execution, flops_per_token
+from tokenmill.planning.gpus import gpu_reported_as
+from tokenmill.training.execution import Execution
 from tokenmill.training.plan import Plan
 from tokenmill.training.ranks import Ranks
-
-# Dense bf16 TFLOP/s from the makers' data sheets, which published MFU figures divide by.
-_RATED_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 @functools.cache
 def matmul_peak(device: torch.device, bf16: bool) -> float:
     """FLOP/s: a known GPU's rating, or else the best of a few large products."""
     gpu = device.type == "cuda"
-    if gpu and bf16:
-        for name, teraflops in _RATED_TFLOPS.items():
-            if name in torch.cuda.get_device_name(device):
-                return teraflops * 1e12
+    if gpu and bf16 and (known := gpu_reported_as(torch.cuda.get_device_name(device))):
+        return known.flops
     size = 8192 if gpu else 1024
     matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
     seconds = []
@@ -45,7 +41,7 @@ class UsageMeter:
     def __init__(self, plan: Plan, execution: Execution, ranks: Ranks) -> None:
         self._device = ranks.device
         peak = sum(ranks.gather(matmul_peak(ranks.device, execution.bf16)))
-        self._peak_tokens_per_s = peak / flops_per_token(plan)
+        self._peak_tokens_per_s = peak / plan.model.flops_per_token(plan.train.sequence_length)
 
     def read(self, tokens_per_s: float) -> dict[str, float]:
         return {

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tokenmill.checkpoint.manifest import MASTER
 from tokenmill.kernels.onednn import OneDnnKernels
 from tokenmill.model.decoder import Block, Decoder, empty_decoder
-from tokenmill.training.execution import Execution
+from tokenmill.training.execution import Execution, bucket_elements
 from tokenmill.training.expert_parallel import ExpertParallelKernels, keep_local_experts
 from tokenmill.training.fragments import Fragment
 from tokenmill.training.optimizer import ShardedOptimizer
@@ -28,11 +28,6 @@ from tokenmill.training.ranks import Ranks
 # Otherwise `initialize` spends most of a minute compiling it, and needs a compiler to.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.utils.logger.setLevel(logging.ERROR)
-
-
-def bucket_elements(parameters: int) -> int:
-    """Enough to hide latency, and too few to undo the saving of memory."""
-    return min(parameters, max(parameters // 32, 6_000_000), 50_000_000)
 
 
 class _ExpertMarker(MoE):
@@ -146,7 +141,7 @@ class ZeroModel:
 
     def _settings(self, execution: Execution) -> dict[str, Any]:
         train = self._plan.train
-        bucket = bucket_elements(sum(map(math.prod, self._shapes.values())))
+        bucket = bucket_elements(self._plan.model.parameters)
         zero: dict[str, Any] = {
             "stage": self._stage,
             "reduce_bucket_size": bucket,

@@ -32,6 +32,9 @@ SCALED = {"factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 5
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FAMILIES = [("llama", {}), ("qwen3", {}), ("qwen3_moe", {"norm_topk_prob": True}), ("gpt2", {})]
 VARIANTS = [
+    ("qwen2", {}),
+    ("mistral", {}),
+    ("mixtral", {"num_local_experts": 4}),
     ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
     ("qwen3", {"rope_parameters": SCALED | {"rope_type": "yarn"}, "tie_word_embeddings": True}),
     ("qwen3", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),

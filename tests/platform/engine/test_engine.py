@@ -19,6 +19,7 @@ from tokenmill.kernels.cpu.backend import CpuKernels
 from tokenmill.kernels.reference import ReferenceKernels
 
 GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True)
+BRIEF = GREEDY.model_copy(update={"max_tokens": 2})
 STARVED = EngineOptions(kv_tokens=256, step_tokens=13)
 
 
@@ -27,7 +28,7 @@ def prompts(count):
 
 
 @pytest.mark.parametrize("kernels", [CpuKernels(2), ReferenceKernels()], ids=["cpu", "reference"])
-@pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen3_moe", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gpt2"])
 def test_stock_greedy_tokens_under_chunking_and_preemption(
     tmp_path, tokenizer, model_type, kernels
 ):
@@ -108,6 +109,35 @@ def test_arrivals_and_aborts_in_a_starved_pool_change_no_answer(model, roomy, se
         engine.step()
     assert {request: request.tokens for request in expected} == expected
     assert engine.scheduler.pool.free == engine.scheduler.pool.size
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 1000), st.booleans())
+def test_endings_score_as_they_would_alone_and_spoil_no_cached_block(model, roomy, seed, overlaps):
+    chance = random.Random(seed)
+
+    def tokens(most):
+        return chance.choices([5, 6], [9, 1], k=chance.randint(0, most))
+
+    groups = [([7, *tokens(50)], [tokens(60) for _ in range(3)]) for _ in range(6)]
+    engine = load_engine(model, STARVED.model_copy(update={"kv_tokens": 192, "speculate": "off"}))
+    engine.overlaps = overlaps
+    scored = dict(engine.score_endings(groups))
+    for number, (context, endings) in enumerate(groups):
+        for ending, scores in zip(endings, scored[number], strict=True):
+            assert scores == roomy.score(context + ending)[len(context) - 1 :]
+            assert engine.generate([context + ending], BRIEF) == roomy.generate(
+                [context + ending], BRIEF
+            )
+    assert engine.scheduler.pool.free == engine.scheduler.pool.size
+
+
+def test_what_endings_share_is_computed_once(model):
+    engine, rows = load_engine(model), []
+    decode = engine.runner.decode
+    engine.runner.decode = lambda count: rows.append(count) or decode(count)
+    dict(engine.score_endings([([1] * 10, [[2] * 7 + [3, 4], [9, 9], [2] * 7 + [5, 6]])]))
+    assert sum(rows) == (10 + 8) + 2 + 2
 
 
 def test_a_prompt_of_exactly_two_blocks_sent_twice(model):

@@ -12,7 +12,10 @@ from tokenmill.kernels.reference import ReferenceKernels
 from tokenmill.model.families import read_config, write_config
 from tokenmill.model.rope import rope_frequencies
 from tokenmill.model.weight_names import export_parameters
+from tokenmill.storage import Location
 from tokenmill.training.attention import document_attention
+from tokenmill.training.config import Config
+from tokenmill.training.plan import resolve_sizes
 
 
 def scaled(rope_type, **settings):
@@ -32,6 +35,11 @@ VARIANTS = [
     ("qwen3", scaled("yarn", beta_fast=4, beta_slow=2, attention_factor=1.3, **TRAINED)),
     ("qwen3_moe", {"norm_topk_prob": True}),
     ("qwen3_moe", {"norm_topk_prob": False, "num_experts_per_tok": 3}),
+    ("qwen2", {}),
+    ("qwen2", {"tie_word_embeddings": True}),
+    ("mistral", {"sliding_window": None}),
+    ("mistral", {"sliding_window": 100}),
+    ("mixtral", {"num_local_experts": 4}),
     ("gpt2", {}),
 ]
 
@@ -44,9 +52,11 @@ def logits_of(decoder, tokens, positions):
 @pytest.mark.parametrize(("model_type", "changes"), VARIANTS)
 def test_packed_documents_give_stock_logits(tmp_path, tokenizer, model_type, changes):
     stock = stock_model(model_type, **changes)
-    decoder = load_decoder(
-        ModelFolder.open(save_stock(stock, tokenizer, tmp_path)), ReferenceKernels()
-    )
+    stock.save_pretrained(tmp_path, max_shard_size="60kB")
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 1
+    tokenizer.save(Location.of(tmp_path))
+    decoder = load_decoder(ModelFolder.open(str(tmp_path)), ReferenceKernels())
+    assert decoder.config.parameters == stock.num_parameters()
     documents = [torch.randint(384, (length,)) for length in (90, 1, 20)]
     positions = torch.cat([torch.arange(len(document)) for document in documents])
     with torch.no_grad():
@@ -65,7 +75,19 @@ def test_what_we_write_is_the_same_stock_model(tmp_path, tokenizer, model_type, 
     (tmp_path / "config.json").write_text(json.dumps(write_config(model.config)))
     assert ModelFolder.open(str(tmp_path)).config == model.config
     tokens = torch.randint(384, (1, 100))
-    assert_close(load_stock(tmp_path)(tokens).logits, stock(tokens).logits)
+    assert_close((ours := load_stock(tmp_path))(tokens).logits, stock(tokens).logits)
+    assert type(ours) is type(stock)
+
+
+def test_a_model_is_never_run_beyond_its_sliding_window():
+    stored = stock_model("mistral", sliding_window=40).config.to_dict()
+    assert read_config(stored).context == 40
+    del stored["sliding_window"]
+    base = read_config(stored | {"max_position_embeddings": 9000})
+    assert base.context == 4096  # transformers' default
+    config = Config(run={"dir": "."}, model={"init": "."}, train={"sequence_length": 8192})
+    with pytest.raises(UserError, match="sliding_window=4096"):
+        resolve_sizes(config, base, 0)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +98,8 @@ def test_what_we_write_is_the_same_stock_model(tmp_path, tokenizer, model_type, 
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"mlp_only_layers": [0]}, "mlp_only_layers"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"architectures": ["Qwen3MoeForSequenceClassification"]}, "SequenceClassification"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (scaled("dynamic"), "rope_type"),
         (scaled("yarn", mscale=2), "mscale"),
     ],

@@ -142,7 +142,8 @@ def test_wrong_layouts_are_refused_before_the_start(shards, tmp_path, settings, 
 
 def test_execution_follows_the_device_and_the_length(shards, tmp_path, monkeypatch):
     def execution(gpu=False, **settings):
-        return choose_execution(plan_for(tmp_path, shards, {}, **settings), gpu, workers=1)
+        plan = plan_for(tmp_path, shards, {}, **settings)
+        return choose_execution(plan.model, plan.train, gpu, workers=1)
 
     on_gpu, on_cpu = execution(gpu=True, zero_stage=0), execution(zero_stage=0)
     assert (on_gpu.bf16, on_gpu.zero_stage, on_cpu.bf16, on_cpu.zero_stage) == (True, 1, False, 0)

@@ -203,8 +203,7 @@ def test_small_buckets_and_files(check, two, stage):
         patch.setattr("tokenmill.training.muon.BUCKET_ELEMENTS", 2000)
         patch.setattr("tokenmill.training.zero.bucket_elements", lambda _: 3000)
         patch.setattr("tokenmill.checkpoint.tensor_files.FILE_BYTES", 100_000)
-        patch.setattr("tokenmill.training.cross_entropy._MIN_ROWS", 24)
-        patch.setattr("tokenmill.training.cross_entropy._LOGITS_AT_ONCE", {False: 1})
+        patch.setattr("tokenmill.training.cross_entropy.logit_rows", lambda *_: 24)
 
     plan = check(two, "moe", "muon", prepare=shrink, zero_stage=stage)
     folder = plan.resume_point()[0]

@@ -1,0 +1,1 @@
+"""Scores a model on files of tasks, and compares two models."""

@@ -1,0 +1,65 @@
+"""Turns a question into a request for our engine, and its text into a reply, as the server does."""
+
+import functools
+import json
+from dataclasses import dataclass
+
+from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.engine.engine import Engine
+from tokenmill.engine.grammar import Grammars
+from tokenmill.engine.request import Request, SamplingParams
+from tokenmill.evaluation.subject import Ask, Reply
+from tokenmill.text.chat import ChatRenderer
+from tokenmill.text.grammars import literal
+from tokenmill.text.stream import TextStream
+from tokenmill.text.tools import CallParser, call_grammar
+
+
+@dataclass
+class Answer:
+    """A reply in the making."""
+
+    request: Request | None  # None: the prompt leaves no room
+    stream: TextStream
+    has_tools: bool
+    text: str = ""
+
+    def reply(self) -> Reply:
+        stopped = self.stream.finish_reason == "stop"
+        if not (self.has_tools and stopped):
+            return Reply(self.text, stopped, too_long=self.request is None)
+        text, parts = CallParser().add(self.text, last=True)
+        calls = [{"name": part.name, "arguments": json.loads(part.arguments)} for part in parts]
+        return Reply(text, stopped, calls)
+
+
+class Asker:
+    def __init__(self, model: ModelFolder) -> None:
+        self._model, self._tokenizer = model, model.tokenizer
+
+    def begin(self, engine: Engine, ask: Ask) -> Answer:
+        tokenizer, request = self._tokenizer, None
+        if isinstance(ask.prompt, str):
+            ids = tokenizer.bos_ids + tokenizer.encode_literal(ask.prompt).ids or [tokenizer.eos_id]
+        else:
+            ids = self._renderer.encode(ask.prompt, True, ask.tools).ids
+        if (room := min(ask.max_tokens, engine.max_length - len(ids))) > 0:
+            params = SamplingParams(max_tokens=room, temperature=ask.temperature, seed=ask.seed)
+            grammar = self._grammar(ask)
+            matcher = self._grammars.compile(grammar) if grammar else None
+            (request,) = engine.requests(ids, params, matcher=matcher)
+        has_tools = bool(ask.tools)
+        return Answer(request, TextStream(tokenizer, ids, ask.stop, has_tools), has_tools)
+
+    def _grammar(self, ask: Ask) -> str | None:
+        if ask.tools:
+            return call_grammar(self._tokenizer, ask.tools, False, True, None)
+        return f"start: {' | '.join(map(literal, ask.one_of))}" if ask.one_of else None
+
+    @functools.cached_property
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self._tokenizer)
+
+    @functools.cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._model)

@@ -1,0 +1,52 @@
+"""A folder of results: a summary of each task, and a JSON Lines file of its rows."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tokenmill.artifacts import Manifest
+from tokenmill.errors import DamagedFile, UserError
+from tokenmill.storage import Location
+
+
+class EvaluationManifest(Manifest):
+    KIND: ClassVar[str] = "evaluation"
+    FORMAT: ClassVar[int] = 1
+
+    model: str
+    identity: str
+    tasks: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    summary: dict[str, Any]
+    rows: list[dict[str, Any]]
+
+
+def claim_results(folder: Location, identity: str) -> None:
+    if (earlier := EvaluationManifest.find(folder)) and earlier.identity != identity:
+        raise UserError(f"{folder} holds the results of {earlier.model}: choose another --out")
+    EvaluationManifest.claim(folder)
+
+
+def save_result(folder: Location, model: str, identity: str, name: str, result: TaskResult) -> None:
+    """Beside those of the model's other tasks."""
+    (folder / f"{name}.jsonl").write("".join(json.dumps(r) + "\n" for r in result.rows).encode())
+    earlier = EvaluationManifest.find(folder)
+    tasks = (earlier.tasks if earlier else {}) | {name: result.summary}
+    EvaluationManifest(model=model, identity=identity, tasks=tasks).write(folder)
+
+
+def read_results(folder: Location, manifest: EvaluationManifest) -> dict[str, TaskResult]:
+    results = {}
+    for name, summary in manifest.tasks.items():
+        file = folder / f"{name}.jsonl"
+        try:
+            rows = [json.loads(line) for line in file.read().splitlines()]
+        except (ValueError, FileNotFoundError):
+            rows = []
+        if len(rows) != summary["rows"]:
+            raise DamagedFile(f"{file} is missing or cut short: evaluate that task again")
+        results[name] = TaskResult(summary, rows)
+    return results

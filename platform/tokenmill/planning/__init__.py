@@ -1,0 +1,1 @@
+"""What a run or a replica will need, before it exists. Nothing here imports torch."""

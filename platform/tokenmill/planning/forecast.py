@@ -1,0 +1,130 @@
+"""What training and serving a model would take on a kind of GPU."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from tokenmill.model.config import ModelConfig
+from tokenmill.planning.gpus import Gpu
+from tokenmill.planning.memory import training_memory
+from tokenmill.training.config import TrainSection
+from tokenmill.training.execution import Execution, choose_execution, safe_stage
+from tokenmill.training.sizing import TOKENS_PER_PARAMETER
+
+# Shares of the rated figures that other trainers and engines have published.
+_MFU, _MFU_WITH_EXPERTS, _BANDWIDTH_SHARE = 0.4, 0.3, 0.65
+_USABLE = 0.9  # the rest is for fragmentation, and for the estimate's error
+_KV_SHARE, _SERVING_RUNTIME = 0.8, 1.5e9
+_MOST_WORKERS, _MOST_SEQUENCES = 1 << 14, 128
+
+
+def describe(model: ModelConfig, train: TrainSection) -> dict[str, Any]:
+    workers = train.workers[0] if train.workers else 1
+    on_cpu = choose_execution(model, train, False, workers)
+    return {
+        "parameters": model.parameters,
+        "active_parameters": model.active_parameters,
+        "kv_bytes_per_token": 2 * model.kv_values_per_token,
+        "context": model.context,
+        "chinchilla_tokens": TOKENS_PER_PARAMETER * model.active_parameters,
+        "tokens": train.tokens,
+        "steps": train.steps,
+        "flops": float(6 * model.active_parameters * train.tokens),
+        "cpu_worker_bytes": sum(training_memory(model, train, on_cpu, workers)),
+    }
+
+
+def forecast_training(model: ModelConfig, train: TrainSection, gpu: Gpu) -> dict[str, Any]:
+    """On `train.workers`, or else on the fewest GPUs that hold it."""
+    counts = [train.workers[0]] if train.workers else _doublings(1, _MOST_WORKERS)
+    fitting = ((n, found) for n in counts if (found := _recommend(model, train, gpu, n)))
+    workers, advice = next(fitting, (train.workers[0] if train.workers else 1, None))
+    advised = train.model_copy(update=advice)
+    execution = _on_gpu(model, advised, workers)
+    by_stage = {}
+    for stage in range(4):  # stage 0 is safe only in fp32
+        variant = dataclasses.replace(
+            execution, zero_stage=stage, bf16=execution.bf16 and stage > 0
+        )
+        by_stage[str(stage)] = sum(training_memory(model, advised, variant, workers))
+    mfu = _MFU_WITH_EXPERTS if model.experts else _MFU
+    mfu *= 3 / 4 if advised.activation_checkpointing else 1
+    rate = workers * gpu.flops * mfu / model.flops_per_token(train.sequence_length)
+    hours = train.tokens / rate / 3600
+    return {
+        "workers": workers,
+        "fits_as_configured": _fits(model, train, gpu, workers),
+        "recommended": advice,
+        "memory_bytes": training_memory(model, advised, execution, workers)._asdict(),
+        "memory_bytes_by_stage": by_stage,
+        "assumed_mfu": round(mfu, 3),
+        "tokens_per_s": round(rate),
+        "hours": hours,
+        "dollars_per_gpu_hour": gpu.price,
+        "dollars": hours * workers * gpu.price,
+    }
+
+
+def forecast_serving(model: ModelConfig, gpu: Gpu, length: int) -> dict[str, Any] | None:
+    """For requests of `length` tokens, in 16 bits. None if no split of it fits."""
+    per_token, tables = 2 * model.kv_values_per_token, 2 * model.table_parameters
+    for gpus in _doublings(1, min(model.kv_heads, 8)):
+        weights = 2 * model.parameters + (gpus - 1) * tables
+        kv_tokens = int(_KV_SHARE * (gpus * (gpu.memory - _SERVING_RUNTIME) - weights) / per_token)
+        if (users := min(kv_tokens // length, _MOST_SEQUENCES)) > 0:
+            return {
+                "tensor_parallel": gpus,
+                "request_tokens": length,
+                "kv_tokens": kv_tokens,
+                "concurrency": users,
+                "tokens_per_s_alone": round(gpus / _step_seconds(model, gpu, 1, length)),
+                "tokens_per_s_in_all": round(
+                    gpus * users / _step_seconds(model, gpu, users, length)
+                ),
+            }
+    return None
+
+
+def _step_seconds(model: ModelConfig, gpu: Gpu, users: int, length: int) -> float:
+    """A step reads the weights that some token needs, and each request's cache, half full."""
+    weights = float(model.active_matmul_parameters)
+    if idle := model.parameters - model.active_parameters:
+        weights += idle * (1 - (1 - model.experts_per_token / model.experts) ** (users - 1))
+    read = 2 * (weights + users * length / 2 * model.kv_values_per_token)
+    arithmetic = 2 * users * model.active_matmul_parameters
+    return max(read / (_BANDWIDTH_SHARE * gpu.bandwidth), arithmetic / (_MFU * gpu.flops))
+
+
+def _recommend(
+    model: ModelConfig, train: TrainSection, gpu: Gpu, workers: int
+) -> dict[str, Any] | None:
+    """Keys of `train`. Stage 2 sends no more than stage 1, and recomputing costs most of all."""
+    usual = _on_gpu(model, train.model_copy(update={"micro_batch": None}), workers).micro_batch
+    most_rows = min(usual, math.ceil(train.batch_size / workers))
+    for recompute in (False, True):
+        for stage in (2, 3) if train.expert_parallel == 1 else (2,):
+            for rows in _halvings(most_rows):
+                advice = {"zero_stage": stage, "micro_batch": rows}
+                advice["activation_checkpointing"] = recompute
+                if _fits(model, train.model_copy(update=advice), gpu, workers):
+                    return advice
+    return None
+
+
+def _fits(model: ModelConfig, train: TrainSection, gpu: Gpu, workers: int) -> bool:
+    needed = training_memory(model, train, _on_gpu(model, train, workers), workers)
+    return sum(needed) <= _USABLE * gpu.memory
+
+
+def _on_gpu(model: ModelConfig, train: TrainSection, workers: int) -> Execution:
+    stage, _ = safe_stage(train, train.precision != "fp32")
+    return choose_execution(model, train.model_copy(update={"zero_stage": stage}), True, workers)
+
+
+def _doublings(least: int, most: int) -> list[int]:
+    return [least << power for power in range((most // least).bit_length())]
+
+
+def _halvings(most: int) -> Iterator[int]:
+    return (most >> power for power in range(most.bit_length()))
