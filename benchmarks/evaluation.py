@@ -54,6 +54,7 @@ def peer(model: str, file: Path, limit: int, batch: int) -> tuple[float, float, 
 
 
 def run_peer(model: str, file: Path, limit: int, batch: int, out: Path) -> None:
+    import transformers
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
@@ -63,7 +64,9 @@ def run_peer(model: str, file: Path, limit: int, batch: int, out: Path) -> None:
         for row in rows
         for choice in row["choices"]
     ]
-    harness = HFLM(model, dtype="float32", batch_size=batch, device="cpu")
+    # Left to itself, transformers 5 replaces SmolLM2's split of digits, and scores other tokens.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model)
+    harness = HFLM(model, tokenizer=tokenizer, dtype="float32", batch_size=batch, device="cpu")
     began = time.perf_counter()
     scores = harness.loglikelihood([Instance("loglikelihood", {}, pair, 0) for pair in pairs])
     out.write_text(json.dumps([time.perf_counter() - began, [score for score, _ in scores]]))

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from tokenmill.errors import JobFailed, UserError
-from tokenmill_jobs.commands import data, inference, measuring, training
+from tokenmill_jobs.commands import data, inference, measuring, training, tuning
 
 app = typer.Typer(
     help="From raw text to a served language model.",
@@ -27,6 +27,8 @@ for verb in (
     inference.serve,
     inference.promote,
     inference.rollback,
+    tuning.feedback,
+    tuning.merge,
     inference.export,
     inference.bench,
 ):

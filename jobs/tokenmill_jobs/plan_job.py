@@ -1,6 +1,7 @@
 """Works out and shows what a config or a model would take."""
 
 import json
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,19 @@ from tokenmill.errors import UserError
 from tokenmill.model.config import ModelConfig
 from tokenmill.planning.forecast import describe, forecast_serving, forecast_training
 from tokenmill.planning.gpus import gpu_named
+from tokenmill.planning.memory import Job
 from tokenmill.storage import Location
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.training.config import Config
-from tokenmill.training.plan import resolve_sizes
+from tokenmill.training.plan import check_start, resolve_sizes
+from tokenmill.training.sizing import Examples
+from tokenmill.training.tuning import examples_in, read_mixture
 from tokenmill_jobs.config_files import is_config, load_config
 from tokenmill_jobs.console import print_result, print_table
+
+log = logging.getLogger(__name__)
+
+_SUPPOSED = Examples(10_000, 1024, 1024)
 
 
 def read_target(
@@ -38,16 +46,33 @@ def read_target(
 def forecast(
     config: Config, base: ModelConfig | None, gpus: Sequence[str], request_tokens: int
 ) -> dict[str, Any]:
-    model, train = resolve_sizes(config, base, 0 if base else _vocab_size(config))
-    return describe(model, train) | {
+    check_start(config)
+    examples = _examples(config)
+    model, train, lora = resolve_sizes(config, base, 0 if base else _vocab_size(config), examples)
+    each = (
+        train.sequence_length
+        if train.objective == "pretrain"
+        else examples.tokens * train.group_size * train.passes
+    )
+    job = Job(model, train, lora, round(train.steps * train.batch_size * each))
+    return describe(job) | {
         "gpus": {
             gpu.name: {
-                "training": forecast_training(model, train, gpu),
+                "training": forecast_training(job, gpu),
                 "serving": forecast_serving(model, gpu, min(request_tokens, model.context)),
             }
             for gpu in map(gpu_named, gpus)
         }
     }
+
+
+def _examples(config: Config) -> Examples:
+    if config.train.objective == "pretrain":
+        return _SUPPOSED
+    if config.data.path or config.data.mix:
+        return examples_in(read_mixture(config.data, config.train.objective))
+    log.warning("With no data.path, supposing %d examples of %d tokens", *_SUPPOSED[:2])
+    return _SUPPOSED
 
 
 def _vocab_size(config: Config) -> int:

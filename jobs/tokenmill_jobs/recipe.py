@@ -1,20 +1,26 @@
-"""A recipe: text to a tokenizer, to shards, to a model. Each stage skips what is up to date."""
+"""A recipe: text to a tokenizer, to shards, to a model, and on through any later stages.
 
+Each part skips what is up to date.
+"""
+
+import dataclasses
 import logging
 
+from tokenmill.artifacts import MANIFEST
 from tokenmill.checkpoint.folder import find_model
-from tokenmill.checkpoint.manifest import newest_checkpoint
+from tokenmill.checkpoint.manifest import STAGES, StagesManifest, newest_checkpoint
 from tokenmill.data.build import build_shards
 from tokenmill.data.inspection import summarize
-from tokenmill.data.sources import find_sources
+from tokenmill.data.sources import find_sources, sources_fingerprint
 from tokenmill.data.tally import Losses
 from tokenmill.data.vocabulary import build_tokenizer
 from tokenmill.errors import UserError
 from tokenmill.model.families import family_of
 from tokenmill.storage import Location
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.training.config import Config
-from tokenmill.training.plan import plan_run
+from tokenmill.training.config import ON_POLICY, Config, Stage
+from tokenmill.training.plan import Plan, check_start, plan_run
+from tokenmill.training.resume import result_fingerprint
 from tokenmill.training.sizing import derive_shape
 from tokenmill_jobs.checkpoint_evals import check_evaluations
 from tokenmill_jobs.data_job import TaskRunner
@@ -23,29 +29,77 @@ from tokenmill_jobs.train_job import run_training
 
 log = logging.getLogger(__name__)
 
+# A stage runs on the same hardware, unless it says otherwise.
+_INHERITED = {
+    *("seed", "workers", "device", "zero_stage", "expert_parallel", "precision"),
+    *("activation_checkpointing", "offload_optimizer"),
+}
+
 
 def run_recipe(launcher: Launcher, config: Config) -> Location:
     """Returns the last checkpoint."""
-    if config.model.init is None:  # before hours of tokenizing
+    _check_recipe(config)
+    run, stages = Location.of(config.run.dir), []
+    checkpoint = base = run_training(launcher, plan_run(with_shards(launcher, config)))
+    for name, stage in config.stages.items():
+        log.info("Stage %s", name)
+        plan = _plan_stage(launcher, config, name, stage, checkpoint)
+        checkpoint = run_training(launcher, plan)
+        stages.append(plan.folder.name)
+    if stages:
+        StagesManifest(base=base.name, runs=stages).write(run / STAGES)
+    else:
+        (run / STAGES / MANIFEST).delete()
+    return checkpoint
+
+
+def _check_recipe(config: Config) -> None:
+    """Before hours of tokenizing and training."""
+    check_start(config)
+    if config.model.init is None:
         family_of(derive_shape(config.model, config.tokenizer.vocab_size, None))
     check_evaluations(config.eval)
-    return run_training(launcher, plan_run(with_shards(launcher, config)))
+    for name, stage in config.stages.items():
+        if not (stage.data.inputs or stage.data.path or stage.data.mix):
+            raise UserError(f"stages.{name}.data.inputs: required. Name that stage's files")
+        find_sources(stage.data.inputs)
+
+
+def _plan_stage(
+    launcher: Launcher, recipe: Config, name: str, stage: Stage, start: Location
+) -> Plan:
+    """Its folder is named for all that decides its result. So a change reruns it and the stages
+    after it, and loses nothing."""
+    stages, shared = (
+        Location.of(recipe.run.dir) / STAGES,
+        recipe.train.model_fields_set & _INHERITED,
+    )
+    sources = sources_fingerprint(find_sources(stage.data.inputs), stage.data.model_dump())
+    own = stage.train.with_defaults(**{key: getattr(recipe.train, key) for key in shared})
+    config = Config(
+        run=recipe.run.model_copy(update={"dir": str(stages / f"{name}-inputs-{sources[:8]}")}),
+        data=stage.data,
+        model=stage.model.model_copy(update={"init": str(start)}),
+        eval=recipe.eval,
+    ).model_copy(update={"train": own})
+    plan = plan_run(with_shards(launcher, config))
+    return dataclasses.replace(plan, folder=stages / f"{name}-{result_fingerprint(plan)[:8]}")
 
 
 def with_shards(launcher: Launcher, config: Config) -> Config:
     """Builds those that the config's inputs call for, and names them in it."""
-    if config.data.inputs:
-        try:
-            shards = str(_prepare_data(launcher, config))
-        except UserError as error:
-            if " --" not in str(error):
-                raise
-            keys = "data.skip_bad_rows=true or data.map.text=body"
-            raise UserError(f"{error}. In a recipe, options are keys such as {keys}") from None
-        config = config.model_copy(update={"data": config.data.model_copy(update={"path": shards})})
-    elif config.data.path is None and not config.data.mix:
-        raise UserError("data.inputs: required. Name your text files, or a folder of them")
-    return config
+    if not (config.data.inputs or config.data.path or config.data.mix):
+        raise UserError("data.inputs: required. Name your files, or a folder of them")
+    if not config.data.inputs or config.train.objective in ON_POLICY:
+        return config
+    try:
+        shards = str(_prepare_data(launcher, config))
+    except UserError as error:
+        if " --" not in str(error):
+            raise
+        keys = "data.skip_bad_rows=true or data.map.text=body"
+        raise UserError(f"{error}. In a recipe, options are keys such as {keys}") from None
+    return config.model_copy(update={"data": config.data.model_copy(update={"path": shards})})
 
 
 def _prepare_data(launcher: Launcher, config: Config) -> Location:

@@ -36,7 +36,7 @@ def run_rehearsal(launcher: Launcher, plan: Plan) -> dict[str, Any]:
         "steps": len(rows),
         "workers": rows[-1]["workers"],
         "loss": round(rows[-1]["loss"], 4),
-        "validation_loss": (loss := rows[-1].get("validation_loss")) and round(loss, 4),
+        **{key: round(value, 4) for key, value in rows[-1].items() if key.startswith("validation")},
         "tasks_scored": len(scored),
         "peak_memory_bytes": max(row["peak_memory_bytes"] for row in rows),
         "checkpoint_bytes": size,

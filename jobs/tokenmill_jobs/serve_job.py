@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 from tokenmill.artifacts import fingerprint
+from tokenmill.checkpoint.adapters import AdapterFolder
 from tokenmill.checkpoint.folder import ModelFolder, portable_name
 from tokenmill.checkpoint.manifest import CHECKPOINTS
 from tokenmill.engine.loading import check_loadable
@@ -45,12 +46,17 @@ def running_service(
     folder = _first_model(model, file, follow)
     if draft := check_loadable(folder, engine):
         engine = engine.model_copy(update={"speculate": draft.source})
+    name = Location.of(model).name if Location.of(model).is_folder() else model
+    if name in engine.adapters:
+        raise UserError(f"--adapter {name}: that is the base model's name")
+    adapters = {own: AdapterFolder.open(path).source for own, path in engine.adapters.items()}
+    engine = engine.model_copy(update={"adapters": adapters})
     log.info("Starting the service")
     launcher.start()
     resources, engine = _share_out(engine, scaling)
     settings = ServiceSettings(
         model=named,
-        name=Location.of(model).name if Location.of(model).is_folder() else model,
+        name=name,
         state=str(file),
         admin_digest=key_digest(endpoint.make_admin_key()),
         key_digests=tuple(key_digest(key) for key in endpoint.api_keys),

@@ -26,7 +26,7 @@ def run_sweep(
     target = plan_run(config)
     if target.init:
         raise UserError("a sweep trains from scratch: remove model.init")
-    if not any(one.manifest.split("validation") for one in target.data.sets):
+    if not any(one.manifest.split("validation") for one in target.shards.sets):
         raise UserError("a sweep needs shards with a validation split")
     plans, rungs = _ladder(config, target, _sizes(ladder, target), most_tokens), []
     for number, plan in enumerate(plans, start=1):

@@ -14,7 +14,8 @@ from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
 from tokenmill.errors import UserError
-from tokenmill.training.plan import Plan, check_resume
+from tokenmill.training.plan import Plan
+from tokenmill.training.resume import check_resume
 from tokenmill_jobs.console import progress_bar
 from tokenmill_jobs.crew import Crew
 from tokenmill_jobs.launcher import interrupt, on_stop_signals
@@ -106,8 +107,8 @@ class Attempt:
     def _handle(self, event: dict[str, Any], show: Callable[[int, str], None]) -> None:
         if "error" in event:
             raise UserError(event["error"])
-        if "warning" in event:
-            log.warning("%s", event["warning"])
+        if "log" in event:
+            log.log(event["log"][0], "%s", event["log"][1])
             return
         row = event["row"]
         if not self._stepping:
@@ -118,9 +119,10 @@ class Attempt:
             )
         if "skipped" in row:
             log.warning("Skipped step %d: %s", row["step"], row["skipped"])
-        if "validation_loss" in row:
-            self._validation = f", validation {row['validation_loss']:.3f}"
-        note = f"loss {row['loss']:.3f}{self._validation}, {row['tokens_per_s']:,.0f} tokens/s"
+        shown = "reward" if "reward" in row else "loss"
+        if f"validation_{shown}" in row:
+            self._validation = f", validation {row[f'validation_{shown}']:.3f}"
+        note = f"{shown} {row[shown]:.3f}{self._validation}, {row['tokens_per_s']:,.0f} tokens/s"
         show(row["step"], note)
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from tokenmill.data.loader import Loader
 from tokenmill.errors import JobFailed, UserError
 from tokenmill.storage import Location
-from tokenmill.training.plan import Plan, check_resume
+from tokenmill.training.plan import Plan
+from tokenmill.training.resume import check_resume
 from tokenmill_jobs.checkpoint_evals import evaluating_checkpoints
 from tokenmill_jobs.crew import choose_crew
 from tokenmill_jobs.launcher import Launcher
@@ -36,8 +37,9 @@ def run_training(launcher: Launcher, plan: Plan) -> Location:
 
 
 def _announce_mixture(plan: Plan) -> None:
-    if len(shares := plan.data.shares) > 1:
-        loader = Loader(plan.data, "train", plan.train.sequence_length)
+    if shares := plan.data.as_config().get("mix"):
+        is_whole = plan.train.objective != "pretrain"
+        loader = Loader(plan.shards, "train", plan.train.sequence_length, whole=is_whole)
         epochs = loader.epochs(plan.train.steps * plan.train.batch_size)
         for (folder, share), passes in zip(shares.items(), epochs, strict=True):
             log.info("%s: %.3g%% of the rows, %.3g epochs", folder, 100 * share, passes)

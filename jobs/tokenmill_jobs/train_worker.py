@@ -20,11 +20,11 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 
 class _LogsToDriver(logging.Handler):
     def __init__(self, mailbox: Any) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__()
         self._mailbox = mailbox
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._mailbox.post.remote({"warning": record.getMessage()})
+        self._mailbox.post.remote({"log": (record.levelno, record.getMessage())})
 
 
 class _Supervisor:
@@ -87,6 +87,7 @@ def run_worker(job: dict[str, Any]) -> None:
     rank = context.get_world_rank()
     if rank == 0:
         logging.getLogger("tokenmill").addHandler(_LogsToDriver(mailbox))
+        logging.getLogger("tokenmill").setLevel(logging.INFO)
     execution = choose_execution(plan.model, plan.train, job["gpu"], context.get_world_size())
     try:
         train(plan, execution, _Supervisor(mailbox, rank))

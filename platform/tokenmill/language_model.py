@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tokenmill.checkpoint.adapters import with_adapters
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.loading import load_engine
 from tokenmill.engine.options import EngineOptions
@@ -43,6 +44,10 @@ class LanguageModel:
         settings = checked(EngineOptions, **options)
         folder = ModelFolder.open(model)
         self._tokenizer, self._engine = folder.tokenizer, load_engine(folder, settings)
+        models = with_adapters(folder, settings.adapters)
+        self._renderer = functools.cache(
+            lambda name: ChatRenderer(models.get(name, folder).tokenizer)
+        )
         self._in_use = threading.Lock()
 
     def generate(
@@ -72,18 +77,14 @@ class LanguageModel:
             raise UserError("a stream has one choice: drop n, or use generate")
         return (piece for _, piece in self._pieces([first], stop))
 
-    def score(self, prompt: Prompt) -> list[TokenScore]:
+    def score(self, prompt: Prompt, adapter: str = "") -> list[TokenScore]:
         """The natural logarithm of each token's probability. The first token has none."""
         with self._alone():
-            scores = self._engine.score(self._encode(prompt, prompt_reply=False))
+            scores = self._engine.score(self._encode(prompt, False, adapter), adapter)
         decode = functools.partial(self._tokenizer.decode, keep_special=True)
         return [TokenScore(token, decode([token]), logprob) for token, logprob, _ in scores]
 
-    @functools.cached_property
-    def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self._tokenizer)
-
-    def _encode(self, prompt: Any, prompt_reply: bool) -> list[int]:
+    def _encode(self, prompt: Any, prompt_reply: bool, adapter: str) -> list[int]:
         try:
             if isinstance(prompt, str):
                 prompt.encode()
@@ -99,10 +100,10 @@ class LanguageModel:
                 "each prompt must be a string, a list of token ids, or a list of messages with a "
                 "role and a content. `generate` takes a list of prompts"
             ) from None
-        return self._renderer.encode(messages, prompt_reply).ids
+        return self._renderer(adapter).encode(messages, prompt_reply).ids
 
     def _requests(self, prompt: Prompt, sampling: dict[str, Any]) -> list[Request]:
-        tokens = self._encode(prompt, prompt_reply=True)
+        tokens = self._encode(prompt, True, sampling.get("adapter", ""))
         fitting = max(min(_DEFAULT_TOKENS, self._engine.max_length - len(tokens)), 1)
         params = checked(SamplingParams, **{"max_tokens": fitting} | sampling)
         if params.max_tokens == 0:

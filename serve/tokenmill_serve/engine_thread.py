@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import math
 import queue
 import threading
@@ -34,7 +35,12 @@ class _Listener:
 
 class EngineThread:
     def __init__(self, engine: Engine, model: ModelFolder) -> None:
-        self.engine, self._tokenizer, self._grammars = engine, model.tokenizer, Grammars(model)
+        self.engine, self._tokenizer = engine, model.tokenizer
+        # A grammar allows the stop tokens, which an adapter may add to.
+        self._grammars = {
+            adapter: Grammars(dataclasses.replace(model, stop_tokens=stop_tokens))
+            for adapter, stop_tokens in engine.stop_tokens.items()
+        }
         # Without a listener, the requests are to be ended. None ends the thread.
         self._inbox = queue.SimpleQueue[tuple[Sequence[Request], _Listener | None] | None]()
         self._listeners: dict[Request, _Listener] = {}
@@ -72,7 +78,8 @@ class EngineThread:
     async def _generate(self, order: Order) -> AsyncGenerator[Progress, None]:
         loop, matcher = asyncio.get_running_loop(), None
         if order.grammar:
-            matcher = await loop.run_in_executor(_COMPILERS, self._grammars.compile, order.grammar)
+            grammars = self._grammars[order.params.adapter]
+            matcher = await loop.run_in_executor(_COMPILERS, grammars.compile, order.grammar)
         settings = order.params, order.alternatives, order.score_prompt, matcher
         requests = [r for prompt in order.prompts for r in self.engine.requests(prompt, *settings)]
         choices = Choices(order, requests, self._tokenizer)

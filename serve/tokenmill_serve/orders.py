@@ -27,7 +27,8 @@ _MAX_PROMPT_TOKENS = 1 << 22  # over all choices, each of which has its own copy
 
 
 class OrderWriter:
-    def __init__(self, model: ModelFolder, version: Version) -> None:
+    def __init__(self, model: ModelFolder, version: Version, adapter: str) -> None:
+        self.adapter = adapter
         self.model, self._tokenizer, self._version = model, model.tokenizer, version
 
     def completion(self, body: CompletionBody) -> Order:
@@ -81,7 +82,8 @@ class OrderWriter:
                 raise UserError(f"the prompt is far over the limit of {limit} tokens: shorten it")
 
     def _order(self, body: GenerationBody, prompts: list[list[int]], **extras: Any) -> Order:
-        order = Order(self._version, prompts, body.sampling(), body.stream, body.stop, **extras)
+        params = body.sampling().model_copy(update={"adapter": self.adapter})
+        order = Order(self._version, prompts, params, body.stream, body.stop, **extras)
         _check_limits(order, self.model.config.context)
         return order
 

@@ -1,13 +1,16 @@
 """Which weights are in service: promoting, rolling back and following a run."""
 
 import asyncio
+import functools
 import logging
 import time
 import uuid
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from tokenmill.checkpoint.adapters import with_adapters
 from tokenmill.checkpoint.folder import ModelFolder, find_model
 from tokenmill.errors import DamagedFile, UserError
 from tokenmill.storage import Location
@@ -44,20 +47,21 @@ class History(BaseModel):
 
 class Release(NamedTuple):
     version: Version
-    writer: OrderWriter
+    writers: dict[str, OrderWriter]  # by adapter, as each may have its own chat template
 
     @staticmethod
-    def open(name: str) -> "Release":
+    def open(name: str, adapters: Mapping[str, str]) -> "Release":
         model = ModelFolder.open(name, weights=False)
-        version = Version.of(model)
-        return Release(version, OrderWriter(model, version))
+        version, adapted = Version.of(model), with_adapters(model, adapters).items()
+        return Release(version, {own: OrderWriter(m, version, own) for own, m in adapted})
 
 
 class Releases:
     def __init__(self, settings: ServiceSettings, board: Board, backend: Backend) -> None:
         self._settings, self._board, self._backend = settings, board, backend
         self._file, self._changing = Location.of(settings.state), asyncio.Lock()
-        self.current = Release.open(board.wish().current.source)
+        self._open = functools.partial(Release.open, adapters=settings.engine.adapters)
+        self.current = self._open(board.wish().current.source)
         kept = History.read(self._file)
         self._history = History(sources=kept.then(self.current.version.source), pinned=kept.pinned)
         self._post(None)
@@ -67,7 +71,7 @@ class Releases:
         async with self._changing:
             if replaces not in (None, serving := self.current.version.name):
                 raise UserError(f"the service has moved on to {serving}: promote it again")
-            release = await asyncio.to_thread(Release.open, name)
+            release = await asyncio.to_thread(self._open, name)
             sources = self._history.then(release.version.source)
             await self._switch(
                 release, History(sources=sources, pinned=name != self._settings.model)
@@ -79,7 +83,7 @@ class Releases:
             sources = self._history.sources[:-1]
             while sources:
                 try:
-                    release = await asyncio.to_thread(Release.open, sources[-1])
+                    release = await asyncio.to_thread(self._open, sources[-1])
                 except UserError as error:  # a run keeps only its last checkpoints
                     log.warning("Passing over %s: %s", sources.pop(), error)
                 else:
@@ -107,7 +111,7 @@ class Releases:
                     if is_due and newest != self.current.version.source:
                         pause = 2 * pause if newest == tried else _FIRST_RETRY_SECONDS
                         tried, retry_at = newest, time.monotonic() + pause
-                        release = await asyncio.to_thread(Release.open, newest)
+                        release = await asyncio.to_thread(self._open, newest)
                         await self._switch(release, History(sources=self._history.then(newest)))
                 except Exception as error:
                     log.warning("Still serving %s: %s", self.current.version.name, error)

@@ -33,36 +33,37 @@ class Routes:
         self._open_choices, self._most_choices = 0, settings.max_requests
 
     async def models(self) -> Response:
-        return JSONResponse({"object": "list", "data": [self._described()]})
+        names = [self._name, *filter(None, self._releases.current.writers)]
+        return JSONResponse({"object": "list", "data": list(map(self._described, names))})
 
     async def model(self, name: str) -> Response:
-        if name != self._name:
-            raise HTTPException(404, f"this server has only the model {self._name}")
-        return JSONResponse(self._described())
+        return JSONResponse(self._described(name))
 
     async def completions(self, request: Request) -> Response:
         def prepare(body: CompletionBody, writer: OrderWriter) -> Reply:
             return CompletionReply(
-                writer.completion(body), self._name, body, writer.model.tokenizer
+                writer.completion(body), writer.adapter or self._name, body, writer.model.tokenizer
             )
 
         return await self._serve(request, CompletionBody, prepare)
 
     async def chat(self, request: Request) -> Response:
         def prepare(body: ChatBody, writer: OrderWriter) -> Reply:
-            return ChatReply(writer.chat(body), self._name, body, writer.model.tokenizer)
+            return ChatReply(
+                writer.chat(body), writer.adapter or self._name, body, writer.model.tokenizer
+            )
 
         return await self._serve(request, ChatBody, prepare)
 
     async def responses(self, request: Request) -> Response:
         def prepare(body: ResponsesBody, writer: OrderWriter) -> Reply:
-            return ResponsesReply(writer.chat(body.as_chat()), self._name, body)
+            return ResponsesReply(writer.chat(body.as_chat()), writer.adapter or self._name, body)
 
         return await self._serve(request, ResponsesBody, prepare)
 
     async def tokenize(self, request: Request) -> Response:
         def encode(body: TokenizeBody) -> Response:
-            writer = self._releases.current.writer
+            writer = self._writer(body.model)
             if body.messages:
                 tokens = writer.encode_chat(body.messages, body.tools, body.add_generation_prompt)
             else:
@@ -74,14 +75,22 @@ class Routes:
 
     async def detokenize(self, request: Request) -> Response:
         def decode(body: DetokenizeBody) -> Response:
-            return JSONResponse({"prompt": self._releases.current.writer.decode(body.tokens)})
+            return JSONResponse({"prompt": self._writer(body.model).decode(body.tokens)})
 
         return await with_body(request, DetokenizeBody, decode)
 
-    def _described(self) -> dict[str, Any]:
-        version, writer = self._releases.current
+    def _writer(self, name: str, strict: bool = False) -> OrderWriter:
+        """With one model, any name will do. With adapters, a typo must not get the base."""
+        writers = self._releases.current.writers
+        if name not in (self._name, *writers) and (strict or len(writers) > 1):
+            known = ", ".join([self._name, *filter(None, writers)])
+            raise HTTPException(404, f"this server has only these models: {known}")
+        return writers.get(name, writers[""])
+
+    def _described(self, name: str) -> dict[str, Any]:
+        version, writer = self._releases.current.version, self._writer(name, strict=True)
         return {
-            "id": self._name,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "tokenmill",
@@ -93,7 +102,7 @@ class Routes:
         self, request: Request, kind: type[Parsed], prepare: Callable[[Parsed, OrderWriter], Reply]
     ) -> Response:
         def for_current(body: Parsed) -> tuple[Parsed, Reply]:
-            return body, prepare(body, self._releases.current.writer)
+            return body, prepare(body, self._writer(getattr(body, "model", "")))
 
         async def answer(body: Parsed, reply: Reply) -> Response:
             while True:

@@ -41,3 +41,13 @@ def as_range(option: str, text: str, lowest: int = 1) -> tuple[int, int]:
         return parse_range(text, lowest)
     except ValueError as error:
         raise UserError(f"{option} {text}: {error}") from None
+
+
+def as_mapping(option: str, given: list[str] | None, example: str) -> dict[str, str]:
+    mapping = {}
+    for text in given or []:
+        name, equals, value = text.partition("=")
+        if not equals or name in mapping:
+            raise UserError(f"{option} {text}: give each name once, as in {option} {example}")
+        mapping[name] = value
+    return mapping

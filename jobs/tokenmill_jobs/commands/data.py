@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from tokenmill.errors import UserError, checked
-from tokenmill_jobs.commands.arguments import Json, Out
+from tokenmill.errors import checked
+from tokenmill_jobs.commands.arguments import Json, Out, as_mapping
 
 Inputs = Annotated[
     list[str], Argument(help="Files, folders or globs: local, s3://, gs:// or hf://datasets/.")
@@ -47,7 +47,9 @@ def tokenizer(
     from tokenmill_jobs.console import print_result
 
     reading = {"rows": rows, "split": split, "encoding": encoding, "skip_bad_rows": skip_bad_rows}
-    options = checked(ReadOptions, kind=kind, map=_mapping(fields), **reading)
+    options = checked(
+        ReadOptions, kind=kind, map=as_mapping("--map", fields, "text=body"), **reading
+    )
     folder = Location.of(out)
     sources = find_sources(inputs, exclude=folder)
     manifest = build_tokenizer(sources, vocab_size, folder, options, algorithm)
@@ -90,7 +92,7 @@ def build(
     options = checked(
         BuildOptions,
         kind=kind,
-        map=_mapping(fields),
+        map=as_mapping("--map", fields, "text=body"),
         rows=rows,
         split=split,
         encoding=encoding,
@@ -127,13 +129,3 @@ def inspect(
     if not as_json:
         print_histogram("rows by length in tokens", lengths)
         print_rows(rows)
-
-
-def _mapping(options: list[str] | None) -> dict[str, str]:
-    mapping = {}
-    for option in options or []:
-        part, equals, field = option.partition("=")
-        if not equals or part in mapping:
-            raise UserError(f"--map {option}: give each part once, as in --map text=body")
-        mapping[part] = field
-    return mapping

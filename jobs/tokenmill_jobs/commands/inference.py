@@ -20,6 +20,7 @@ from tokenmill_jobs.commands.arguments import (
     Quantize,
     TensorParallel,
     Tolerance,
+    as_mapping,
     as_range,
     given_keys,
 )
@@ -91,6 +92,12 @@ def serve(
     replicas: Annotated[str, Option(metavar="MIN:MAX")] = "1",
     target_requests: Annotated[int, Option(min=1, help="For each replica, when scaling.")] = 32,
     scale_down_after: Annotated[float, Option(min=0, help="Seconds of lower load.")] = 300,
+    adapters: Annotated[
+        list[str] | None,
+        Option(
+            "--adapter", metavar="NAME=ADAPTER", help="Also serve a LoRA adapter. May be repeated."
+        ),
+    ] = None,
     follow: Annotated[bool, Option("--follow", help="Serve each new checkpoint of a run.")] = False,
     state: Annotated[str | None, Option(help="The file that remembers promotions.")] = None,
     quantize: Quantize = None,
@@ -115,6 +122,7 @@ def serve(
         speculate=speculate,
         device=device,
         tensor_parallel=tensor_parallel,
+        adapters=as_mapping("--adapter", adapters, "support=runs/support"),
         kv_tokens=kv_tokens,
         step_tokens=step_tokens,
     )

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from tokenmill.errors import UserError
 from tokenmill_jobs.commands.arguments import (
     ApiKeys,
     ConfigName,
@@ -63,6 +64,8 @@ def train(config: ConfigName, overrides: Overrides = None, as_json: Json = False
     from tokenmill_jobs.launcher import Launcher
     from tokenmill_jobs.train_job import run_training
 
-    plan = plan_run(load_config(config, overrides or []))
+    if (settings := load_config(config, overrides or [])).stages:
+        raise UserError(f"{config} has stages: use `tokenmill run`")
+    plan = plan_run(settings)
     with Launcher() as launcher:
         print_result({"checkpoint": str(run_training(launcher, plan))}, as_json)

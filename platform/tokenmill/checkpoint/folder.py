@@ -4,18 +4,20 @@ import hashlib
 import os
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from tokenmill.artifacts import fingerprint
-from tokenmill.checkpoint.manifest import CHECKPOINTS, newest_checkpoint
+from tokenmill.checkpoint.manifest import CHECKPOINTS, STAGES, StagesManifest, newest_checkpoint
 from tokenmill.errors import UserError
 from tokenmill.model.config import ModelConfig
-from tokenmill.model.families import read_config
+from tokenmill.model.families import read_config, write_config
 from tokenmill.storage import Location
 from tokenmill.text.tokenizer import FILES as TOKENIZER_FILES
 from tokenmill.text.tokenizer import Tokenizer
 
-_SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+ADAPTER_CONFIG = "adapter_config.json"
+_SMALL_FILES = ["config.json", ADAPTER_CONFIG, "generation_config.json", *TOKENIZER_FILES]
+_WEIGHT_FILES = ["adapter_model.safetensors", "model*.safetensors", "model.safetensors.index.json"]
 
 
 def find_model(name: str, weights: bool = True) -> Location:
@@ -25,6 +27,9 @@ def find_model(name: str, weights: bool = True) -> Location:
         if not (location / CHECKPOINTS).is_folder():
             return location
         if newest := newest_checkpoint(location):
+            stages = StagesManifest.find(location / STAGES)
+            if stages and stages.base == newest[0].name:
+                return find_model(str(location / STAGES / stages.runs[-1]))
             return newest[0]
         raise UserError(f"the run in {name} has no complete checkpoint yet")
     # A mistyped path below an existing folder is not something to ask the Hub for.
@@ -64,6 +69,37 @@ def read_shape(file: Location) -> ModelConfig:
         raise UserError(f"{file}: {error}") from None
 
 
+def stop_tokens_in(
+    folder: Location, config: dict[str, Any], tokenizer: Tokenizer
+) -> frozenset[int]:
+    file = folder / "generation_config.json"
+    stop = (config | (file.read_json() if file.exists() else {})).get("eos_token_id")
+    stop = tokenizer.eos_id if stop is None else stop
+    return frozenset(stop if isinstance(stop, list) else [stop])
+
+
+def write_text_files(
+    folder: Location, tokenizer: Tokenizer, stop_tokens: list[int]
+) -> dict[str, Any]:
+    """The tokenizer, and the ids that generation needs. Returns those."""
+    special_ids = {
+        "bos_token_id": next(iter(tokenizer.bos_ids), tokenizer.eos_id),
+        "eos_token_id": stop_tokens,
+        "pad_token_id": tokenizer.eos_id,
+    }
+    (folder / "generation_config.json").write_json(special_ids)
+    tokenizer.save(folder)
+    return special_ids
+
+
+def write_small_files(
+    folder: Location, config: ModelConfig, tokenizer: Tokenizer, stop_tokens: list[int], dtype: str
+) -> None:
+    """All of a model folder but its weights. config.json comes last, as it makes it a model."""
+    special_ids = write_text_files(folder, tokenizer, stop_tokens) | {"pad_token_id": None}
+    (folder / "config.json").write_json(write_config(config) | special_ids | {"dtype": dtype})
+
+
 @dataclass(frozen=True)
 class ModelFolder:
     source: str  # opens the same weights on any node: a Hub id, or one checkpoint's path
@@ -77,15 +113,14 @@ class ModelFolder:
         """Without `weights`, a Hub model's are not downloaded."""
         location = find_model(name, weights)
         file = location / "config.json"
+        if not file.exists() and (location / ADAPTER_CONFIG).exists():
+            raise UserError(
+                f"{name} is an adapter: use `tokenmill merge`, or `serve BASE --adapter`"
+            )
         if not file.exists():
             raise UserError(f"{name} has no config.json and no checkpoints: it is not a model")
-        config, settings = read_shape(file), file.read_json()
-        if (location / "generation_config.json").exists():
-            settings |= (location / "generation_config.json").read_json()
-        tokenizer, stop = Tokenizer.load(location), settings.get("eos_token_id")
-        if stop is None:
-            stop = tokenizer.eos_id
-        stop_tokens = frozenset(stop if isinstance(stop, list) else [stop])
+        config, tokenizer = read_shape(file), Tokenizer.load(location)
+        stop_tokens = stop_tokens_in(location, file.read_json(), tokenizer)
         source = str(location) if Location.of(name).is_folder() else name
         return ModelFolder(source, location, config, tokenizer, stop_tokens)
 

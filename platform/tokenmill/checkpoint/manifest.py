@@ -5,13 +5,16 @@ import re
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from pydantic import Field
+
 from tokenmill.artifacts import Manifest
 from tokenmill.errors import DamagedFile
 from tokenmill.storage import Location
 
 log = logging.getLogger(__name__)
 
-CHECKPOINTS, EVALS = "checkpoints", "evals"
+CHECKPOINTS, EVALS, STAGES = "checkpoints", "evals", "stages"
+VALUE_HEAD = "value_head"
 TRAINING_STATE = "training"  # holds PARAMETER/master, and PARAMETER/KIND for optimizer state
 MASTER = "master"
 
@@ -23,6 +26,16 @@ class RunManifest(Manifest):
     FORMAT: ClassVar[int] = 1
 
 
+class StagesManifest(Manifest):
+    """The runs that a recipe made after a run's own checkpoint. The last is its result."""
+
+    KIND: ClassVar[str] = "stages"
+    FORMAT: ClassVar[int] = 1
+
+    base: str
+    runs: list[str]
+
+
 class CheckpointManifest(Manifest):
     KIND: ClassVar[str] = "checkpoint"
     FORMAT: ClassVar[int] = 1
@@ -32,6 +45,7 @@ class CheckpointManifest(Manifest):
     config: dict[str, Any]  # resolved
     state: dict[str, int | float]  # the objective's and the optimizer's counters
     files: dict[str, int]  # sizes
+    origins: list[dict[str, Any]] = Field(default_factory=list)  # the files behind each data set
 
     def damaged(self, folder: Location) -> list[str]:
         """The files that are missing or cut short."""

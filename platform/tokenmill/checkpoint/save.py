@@ -8,12 +8,19 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save as serialize
 from torch import Tensor
 
 from tokenmill.artifacts import MANIFEST
+from tokenmill.checkpoint.adapter_weights import STEM, as_peft
+from tokenmill.checkpoint.adapters import ADAPTER, AdapterManifest
+from tokenmill.checkpoint.card import CARD, model_card
+from tokenmill.checkpoint.folder import ADAPTER_CONFIG, write_small_files, write_text_files
+from tokenmill.checkpoint.lineage import Ancestor
 from tokenmill.checkpoint.manifest import (
     MASTER,
     TRAINING_STATE,
+    VALUE_HEAD,
     CheckpointManifest,
     checkpoint_folder,
     checkpoint_folders,
@@ -21,11 +28,12 @@ from tokenmill.checkpoint.manifest import (
 )
 from tokenmill.checkpoint.tensor_files import TensorFiles
 from tokenmill.errors import UserError
-from tokenmill.model.families import write_config
+from tokenmill.model.lora import factors_in
 from tokenmill.model.weight_names import export_parameters
 from tokenmill.storage import Location
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.training.execution import Execution
+from tokenmill.training.parameters import whole_model
 from tokenmill.training.plan import Plan
 from tokenmill.training.ranks import Ranks
 
@@ -73,13 +81,16 @@ class Checkpointer:
         weights = TensorFiles(folder, "model", self._ranks, first_rank=0)
         training = TensorFiles(folder / TRAINING_STATE, "state", self._ranks, first_rank=1)
 
+        beside: dict[str, Tensor] = {}  # trained, but no part of a stock model
+
         def masters() -> Iterator[tuple[str, Tensor]]:
             for name, kind, tensor in state:
                 training.add(f"{name}/{kind}", tensor)
                 if kind == MASTER:
-                    yield name, tensor.to(self._dtype)
+                    yield name, tensor
 
-        for name, tensor in export_parameters(self._plan.model, masters()):
+        stock = ((n, t.to(self._dtype)) for n, t in whole_model(self._plan, masters(), beside))
+        for name, tensor in export_parameters(self._plan.model, stock):
             weights.add(name, tensor)
         indexes = weights.finish() | training.finish()
         staged, error = weights.staged | training.staged, weights.error or training.error
@@ -87,7 +98,9 @@ class Checkpointer:
         def publish() -> None:
             try:
                 self._together(folder, lambda: _publish(staged, error))
-                self._together(folder, on_first=lambda: self._complete(step, indexes, counters))
+                self._together(
+                    folder, on_first=lambda: self._complete(step, indexes, beside, counters)
+                )
             except UserError:
                 for path in staged.values():
                     path.unlink(missing_ok=True)
@@ -122,29 +135,41 @@ class Checkpointer:
             )
 
     def _complete(
-        self, step: int, indexes: dict[Location, object], counters: dict[str, int | float]
+        self,
+        step: int,
+        indexes: dict[Location, object],
+        beside: dict[str, Tensor],
+        counters: dict[str, int | float],
     ) -> None:
         plan, folder = self._plan, checkpoint_folder(self._plan.folder, step)
-        special_ids = {
-            "bos_token_id": next(iter(self._tokenizer.bos_ids), self._tokenizer.eos_id),
-            "eos_token_id": plan.stop_tokens,
-            "pad_token_id": self._tokenizer.eos_id,
-        }
-        dtype = str(self._dtype).removeprefix("torch.")
         for file, index in indexes.items():
             file.write_json(index)
-        config = write_config(plan.model) | special_ids | {"dtype": dtype, "pad_token_id": None}
-        (folder / "config.json").write_json(config)
-        (folder / "generation_config.json").write_json(special_ids)
-        self._tokenizer.save(folder)
+        dtype = str(self._dtype).removeprefix("torch.")
+        write_small_files(folder, plan.model, self._tokenizer, plan.stop_tokens, dtype)
+        if (head := beside.get("value_head.weight")) is not None:
+            (folder / VALUE_HEAD / "model.safetensors").write(serialize({"score.weight": head}))
+        if plan.lora:
+            self._write_adapter(folder / ADAPTER, beside, plan.lora.alpha)
         self._upload_metrics()
-        CheckpointManifest(
+        manifest = CheckpointManifest(
             step=step,
             data=plan.data.fingerprint,
             config=plan.resolved_config(),
             state=counters,
-            files=file_sizes(folder),
-        ).write(folder)
+            files=file_sizes(folder),  # before the card, which is the user's to edit
+            origins=plan.data.origins(),
+        )
+        (folder / CARD).write(model_card(Ancestor(folder, manifest)).encode(errors="replace"))
+        manifest.write(folder)
+
+    def _write_adapter(self, folder: Location, trained: dict[str, Tensor], alpha: float) -> None:
+        plan = self._plan
+        assert plan.init and plan.init_fingerprint
+        tensors, settings = as_peft(plan.model, factors_in(trained), alpha, plan.init)
+        (folder / f"{STEM}.safetensors").write(serialize(tensors, {"format": "pt"}))
+        (folder / ADAPTER_CONFIG).write_json(settings)
+        write_text_files(folder, self._tokenizer, plan.stop_tokens)
+        AdapterManifest(base=plan.init_fingerprint).write(folder)
 
     def _prune(self, step: int) -> None:
         """Keeps the newest few and the milestones. Unfinished older ones go too."""

@@ -19,6 +19,7 @@ from tokenmill.data.tally import SHOWN_PROBLEMS
 from tokenmill.data.tasks import Receipt, Signing, Tokenizing, verdicts_file
 from tokenmill.errors import InUse, UserError
 from tokenmill.storage import Location
+from tokenmill.text.templates import with_chat_template
 from tokenmill.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ Task = Callable[[Bundle], None]
 # Given a title, runs a task on each bundle, and yields them as they finish.
 RunTask = Callable[[str, Task, list[Bundle]], Iterable[Bundle]]
 _WORK = ".work-"
+_NAMED_FILES = 20
 
 
 def run_here(title: str, task: Task, bundles: list[Bundle]) -> Iterator[Bundle]:
@@ -65,11 +67,16 @@ def build_shards(
     holdout = Holdout.of(options.validation_fraction, corpus_size(sources))
     task = Tokenizing(work, options, out, tokenizer.files, holdout, overlap)
     receipts = _tokenize(task, bundles, run_task)
-    manifest = _manifest(receipts, options, inputs=inputs, tokenizer=tokenizer.fingerprint)
+    files = [str(source.location) for source in sources[:_NAMED_FILES]]
+    files += [f"and {len(sources) - len(files):,} more"] * (len(sources) > len(files))
+    origin = {"inputs": inputs, "tokenizer": tokenizer.fingerprint, "files": files}
+    manifest = _manifest(receipts, options, **origin)
     if in_use and built and built.fingerprint != manifest.fingerprint:
         _tidy(out, built)
         raise InUse(out)
-    tokenizer.save(out / TOKENIZER_FOLDER)
+    (with_chat_template(tokenizer) if manifest.has_chats else tokenizer).save(
+        out / TOKENIZER_FOLDER
+    )
     manifest.write(out)
     _tidy(out, manifest)
     return manifest

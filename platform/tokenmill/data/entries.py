@@ -41,6 +41,8 @@ def read_entries(pieces: Iterable[Piece], options: ReadOptions, tally: Tally) ->
                 tally.bad_row(Problem(place, number, str(error)))
                 continue
             shape += place.remark
+            if isinstance(value, dict) and value.get("labelled_by") == "model":
+                tally.counts["model_labelled"] += 1
             if isinstance(document, Passage):
                 tally.shapes[shape] += document.first
                 if document.first and document.last and not document.text.strip():

@@ -47,7 +47,10 @@ class Holdout:
         return rows.divide(heads)
 
 
-def ranks_of(tokenized: Tokenized) -> np.ndarray:
+def rank_of(identity: np.ndarray) -> float:
     """From 0 to 1."""
-    digests = b"".join([hashlib.sha256(ids.data).digest()[:8] for ids in tokenized.identities])
-    return (np.frombuffer(digests, ">u8") >> 16) / (1 << 48)
+    return (int.from_bytes(hashlib.sha256(identity.data).digest()[:8]) >> 16) / (1 << 48)
+
+
+def ranks_of(tokenized: Tokenized) -> np.ndarray:
+    return np.fromiter(map(rank_of, tokenized.identities), float)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,14 +10,23 @@ from tokenmill.data.mixture import Mixture
 from tokenmill.data.order import WINDOW_SHARDS, SampleOrder, counts_before, source_of
 from tokenmill.data.packing import PackedRows, PackedText, Sample
 from tokenmill.data.shards import Split
+from tokenmill.data.weaving import Example
 
 
 class Loader:
-    def __init__(self, mixture: Mixture, split: Split, length: int, seed: int = 0) -> None:
+    def __init__(
+        self, mixture: Mixture, split: Split, length: int, seed: int = 0, whole: bool = False
+    ) -> None:
+        """A sample is a row of `length` tokens, or else a `whole` chat or pair."""
+        self._folders = list(mixture.shares)
         self._weights = [one.weight for one in mixture.sets]
         shards = [[(one.folder, s) for s in one.manifest.split(split)] for one in mixture.sets]
+        whole_rows, kept_open = (
+            whole * (1 + mixture.sets[0].manifest.pairs),
+            WINDOW_SHARDS * len(shards),
+        )
         self._text = PackedText(
-            list(itertools.chain(*shards)), length, WINDOW_SHARDS * len(shards), mixture.cache_gb
+            [*itertools.chain(*shards)], length, kept_open, mixture.cache_gb, whole_rows
         )
         self._first_shards = list(itertools.accumulate(map(len, shards), initial=0))
         self._counts = [
@@ -35,6 +45,26 @@ class Loader:
 
     def rows(self, samples: Sequence[Sample], at_least: int = 0) -> PackedRows:
         return self._text.rows(samples, at_least)
+
+    def examples(self, sample: Sample) -> list[Example]:
+        return self._text.examples(sample)
+
+    def longest(self, count: int) -> list[Sample]:
+        """Among the whole samples of each set's first shards."""
+        spans = itertools.pairwise(self._first_shards)
+        found = [
+            (int(lengths[row]), (shard, int(row)))
+            for start, end in spans
+            for shard in range(start, min(end, start + WINDOW_SHARDS))
+            for lengths in [self._text.lengths(shard)]
+            for row in lengths.argsort()[-count:]
+        ]
+        return [sample for _, sample in sorted(found)[-count:]]
+
+    def progress(self, samples_seen: int) -> dict[str, Any]:
+        epochs = self.epochs(samples_seen)
+        by_set = {"epochs": dict(zip(self._folders, epochs, strict=True))} if epochs[1:] else {}
+        return {"epoch": max(epochs)} | by_set
 
     def epochs(self, samples_seen: int) -> list[float]:
         """Of each set."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenmill.artifacts import fingerprint
 from tokenmill.data.cache import DEFAULT_CACHE_GB
@@ -65,7 +65,15 @@ class Mixture:
         return {str(one.folder): one.weight / total for one in self.sets}
 
     def load_tokenizer(self) -> Tokenizer:
-        return self.sets[0].load_tokenizer()
+        """That of a set of chats, if there is one, for its template."""
+        return max(self.sets, key=lambda one: one.manifest.has_chats).load_tokenizer()
+
+    def as_config(self) -> dict[str, Any]:
+        return {"mix": self.shares} if len(self.sets) > 1 else {"path": str(self)}
+
+    def origins(self) -> list[dict[str, Any]]:
+        kept = {"files", "documents", "model_labelled"}
+        return [one.manifest.model_dump(include=kept) for one in self.sets]
 
     def _check(self) -> None:
         loaded = ((one, one.load_tokenizer()) for one in self.sets)

@@ -18,9 +18,13 @@ Part = Literal[
     "chosen",
     "rejected",
 ]
-Strings = Annotated[
-    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
+
+
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Strings = Annotated[list[str], BeforeValidator(as_list)]
 
 
 def _known_encoding(name: str) -> str:

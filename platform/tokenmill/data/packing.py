@@ -1,6 +1,7 @@
 """Cuts shards into rows of one length, each holding as many documents as fit."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from tokenmill.data.cache import map_shard
 from tokenmill.data.shards import Shard, ShardEntry
+from tokenmill.data.weaving import Example
 from tokenmill.storage import Location
 
 NO_LABEL = -100
@@ -32,10 +34,30 @@ class PackedText:
         length: int,
         kept_open: int,
         cache_gb: float,
+        whole_rows: int = 0,
     ) -> None:
+        """With `whole_rows`, a sample is that many of a shard's own rows instead."""
         self._shards, self._length, self._cache_gb = shards, length, cache_gb
-        self.samples_per_shard = [-(-(shard.tokens - 1) // length) for _, shard in shards]
+        self._whole_rows = whole_rows
+        self.samples_per_shard = [
+            shard.rows // whole_rows if whole_rows else -(-(shard.tokens - 1) // length)
+            for _, shard in shards
+        ]
         self._shard = functools.lru_cache(kept_open)(self._open)
+
+    def examples(self, sample: Sample) -> list[Example]:
+        """A chat, or the two of a pair. One that is too long loses its end."""
+        shard, first = self._shard(sample[0]), sample[1] * self._whole_rows
+        bounds = itertools.pairwise(shard.offsets[first : first + self._whole_rows + 1].tolist())
+        spans = ((start, min(end, start + self._length)) for start, end in bounds)
+        return [
+            Example(shard.ids[a:b].astype(np.int64), shard.loss_mask(a, b)).trimmed()
+            for a, b in spans
+        ]
+
+    def lengths(self, shard: int) -> np.ndarray:
+        """Of its whole samples."""
+        return np.diff(self._shard(shard).offsets[:: self._whole_rows])
 
     def rows(self, samples: Sequence[Sample], at_least: int = 0) -> PackedRows:
         """A row for each sample, then rows of padding up to `at_least`."""

@@ -45,7 +45,14 @@ class DataManifest(Losses, Manifest):
     # Rows, by the least power of two that holds their tokens.
     lengths: dict[int, int] = Field(default_factory=dict)
     first_skipped_rows: list[str] = Field(default_factory=list)
+    files: list[str] = Field(default_factory=list)  # the first of the inputs
+    model_labelled: int = 0  # input rows that say so
     shards: list[ShardEntry]
+
+    @property
+    def has_chats(self) -> bool:
+        """Or pairs of them. A manifest may lack the shapes, and then it cannot be ruled out."""
+        return not (self.shapes and all(shape.startswith("text") for shape in self.shapes))
 
     @staticmethod
     def read(folder: Location) -> "DataManifest":

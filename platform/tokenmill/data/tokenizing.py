@@ -19,11 +19,16 @@ from tokenmill.errors import UserError
 from tokenmill.storage import Location
 from tokenmill.text.bulk import BulkEncoder
 from tokenmill.text.chat import ChatRenderer, EncodedChat
+from tokenmill.text.templates import with_chat_template
 from tokenmill.text.tokenizer import Tokenizer
 
 BYTES_PER_TOKEN = 4  # a guess
 # Some templates print the date, and shards must not depend on it.
 _TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
+
+
+def stable_renderer(tokenizer: Tokenizer) -> ChatRenderer:
+    return ChatRenderer(with_chat_template(tokenizer), lambda: _TEMPLATE_DATE)
 
 
 class Tokenized(NamedTuple):
@@ -48,7 +53,7 @@ class DocumentEncoder:
 
     @functools.cached_property
     def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self.tokenizer, lambda: _TEMPLATE_DATE)
+        return stable_renderer(self.tokenizer)
 
     def _texts(self, group: Sequence[Entry], tally: Tally) -> Tokenized:
         if self._max_tokens:

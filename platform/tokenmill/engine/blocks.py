@@ -82,7 +82,7 @@ class BlockPool:
         """Of the full blocks in the first `length` tokens. SHA-256, so that none can be forged."""
         digests, size, length = request.digests, self.block_tokens, min(length, request.shareable)
         for start in range(len(digests) * size, length - size + 1, size):
-            root = ascii((self.version, request.params.cache_salt)).encode()
+            root = ascii((self.version, request.params.adapter, request.params.cache_salt)).encode()
             tokens = array("I", request.tokens[start : start + size]).tobytes()
             digests.append(hashlib.sha256((digests[-1] if digests else root) + tokens).digest())
         return digests[: length // size]

@@ -42,7 +42,8 @@ class Engine:
         # Whether a step is queued before the last one's tokens are read. Guesses need them first.
         self.overlaps = device == "cuda" and not drafter
         self.max_length = min(decoder.config.context, blocks * BLOCK_TOKENS)
-        self._vocabulary, self._stop_tokens = vocabulary, stop_tokens
+        self._vocabulary = vocabulary
+        self.stop_tokens = dict.fromkeys(["", *options.adapters], stop_tokens)  # by adapter
         self._unread: Picks | None = None
 
     def requests(
@@ -60,7 +61,7 @@ class Engine:
         """
         self._check(prompt, params)
         more = self.max_length - len(prompt) if params.max_tokens is None else params.max_tokens
-        stop_tokens = frozenset() if params.ignore_eos else self._stop_tokens
+        stop_tokens = frozenset() if params.ignore_eos else self.stop_tokens[params.adapter]
         first = 1 if score_prompt and alternatives is not None else len(prompt)
         # Seeded by text, because an int and its negative would give the same stream.
         keys = random.Random(None if params.seed is None else str(params.seed))
@@ -90,16 +91,16 @@ class Engine:
             for output in self.scheduler.record(picks.batch, picks.tokens(), picks.scores())
         ]
 
-    def score(self, tokens: Sequence[int]) -> list[Score]:
+    def score(self, tokens: Sequence[int], adapter: str = "") -> list[Score]:
         """Of each token but the first."""
-        ((_, (scores,)),) = self.score_endings([(tokens[:1], [tokens[1:]])])
+        ((_, (scores,)),) = self.score_endings([(tokens[:1], [tokens[1:]])], 0, adapter)
         return scores
 
     def score_endings(
-        self, groups: Iterable[Endings], alternatives: int = 0
+        self, groups: Iterable[Endings], alternatives: int = 0, adapter: str = ""
     ) -> Iterator[tuple[int, list[list[Score]]]]:
         """Yields each group's number and its endings' scores, as they are finished."""
-        params = SamplingParams(max_tokens=0, temperature=0)
+        params = SamplingParams(max_tokens=0, temperature=0, adapter=adapter)
 
         def request_for(tokens: list[int]) -> Request:
             return self.requests(tokens, params, alternatives, score_prompt=True)[0]
@@ -147,6 +148,8 @@ class Engine:
                 f"the prompt has {len(prompt)} tokens{wish}, "
                 f"but the limit is {self.max_length} in all: shorten it{remedy}"
             )
+        if params.adapter not in self.stop_tokens:
+            raise UserError(f"no adapter named {params.adapter} was loaded")
         if not prompt or min(prompt) < 0 or max(prompt) >= self._vocabulary:
             raise UserError(f"a prompt needs token ids from 0 to {self._vocabulary - 1}")
         if max(params.logit_bias, default=0) >= self._vocabulary:

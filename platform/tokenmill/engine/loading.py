@@ -2,10 +2,13 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 
+from tokenmill.checkpoint.adapter_weights import read_factors
+from tokenmill.checkpoint.adapters import AdapterFolder, with_adapters
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.checkpoint.load import check_weights
 from tokenmill.engine.draft_model import DraftModel
@@ -21,7 +24,8 @@ from tokenmill.errors import TooLittleMemory, UserError
 from tokenmill.kernels.choice import kernels_for
 from tokenmill.kernels.interface import BLOCK_TOKENS
 from tokenmill.machine import available_cores, available_memory
-from tokenmill.model.decoder import Decoder
+from tokenmill.model.config import ModelConfig
+from tokenmill.model.decoder import Decoder, empty_decoder
 
 _LEAST_KV_TOKENS = 1024
 _CPU_SHARE, _GPU_SHARE = 0.4, 0.8  # of the memory that the weights leave
@@ -36,6 +40,9 @@ def check_loadable(model: ModelFolder, options: EngineOptions) -> ModelFolder | 
     """
     check_weights(model)
     check_shardable(model.config, options.tensor_parallel)
+    for adapter in map(AdapterFolder.open, options.adapters.values()):
+        adapter.check_base(model)
+        read_factors(adapter, model.config)
     if options.draft is None:
         return None
     try:
@@ -69,7 +76,7 @@ def load_engine(
     options = options.model_copy(update={"device": device, "threads": threads})
     kernels, group = kernels_for(device, threads, options.quantize), ShardGroup(0, ranks)
 
-    decoders = [load_shard(model, kernels, group)]
+    decoders = [load_shard(model, kernels, group, options.adapters.values())]
     decoders += [load_shard(draft, kernels, ShardGroup(0, 1))] if draft else []
     blocks = -(-min(_kv_tokens(decoders, options, memory), enough_tokens) // BLOCK_TOKENS)
 
@@ -83,12 +90,32 @@ def load_engine(
     engine = Engine(
         decoders[0], blocks, options, model.vocabulary, model.stop_tokens, drafter, version
     )
+    for name, adapted in with_adapters(model, options.adapters).items():
+        engine.stop_tokens[name] = adapted.stop_tokens
     if ranks > 1:
         lead(engine.runner, group, model, blocks, options)
     (score,) = engine.score([0, 0])  # which also packs and compiles what is left
     if not math.isfinite(score.logprob):
         raise UserError(f"{model.source} gives {score.logprob}: its weights have diverged")
     return engine
+
+
+def engine_over(
+    config: ModelConfig,
+    weights: Mapping[str, Tensor],
+    options: EngineOptions,
+    vocabulary: int,
+    stop_tokens: frozenset[int],
+) -> Engine:
+    """For weights in memory. `options` give the device, the threads and the most KV tokens."""
+    assert options.device and options.threads and options.kv_tokens
+    decoder = empty_decoder(config, kernels_for(options.device, options.threads, None))
+    decoder.load_state_dict(weights, assign=True)
+    fitting = _kv_tokens(
+        [decoder.requires_grad_(False)], options.model_copy(update={"kv_tokens": None}), None
+    )
+    blocks = -(-min(options.kv_tokens, fitting) // BLOCK_TOKENS)
+    return Engine(decoder, blocks, options, vocabulary, stop_tokens)
 
 
 def _kv_tokens(decoders: Sequence[Decoder], options: EngineOptions, memory: float | None) -> int:

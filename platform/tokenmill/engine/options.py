@@ -21,6 +21,7 @@ class EngineOptions(BaseModel):
     memory_share: Annotated[float, Field(gt=0, le=1)] = 1  # of a machine that replicas share
     step_tokens: Annotated[int, Field(ge=1, le=1 << 16)] = 512
     max_sequences: PositiveInt = 128
+    adapters: dict[Annotated[str, Field(min_length=1)], str] = {}  # by the name that requests give
 
     @property
     def draft(self) -> str | None:

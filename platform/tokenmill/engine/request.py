@@ -32,6 +32,7 @@ class SamplingParams(BaseModel):
     ] = {}
     seed: int | None = None
     ignore_eos: bool = False
+    adapter: str = ""
     cache_salt: Annotated[str, Field(max_length=256)] = ""  # other salts share no cached prefix
 
 

@@ -36,12 +36,15 @@ class Runner:
             kernels.kv_pages(blocks + 1, config.kv_heads, config.head_dim, like)
             for _ in range(config.layers)
         ]
-        sizes = [4 * options.step_tokens, (options.max_sequences + 1) * table_width]
+        sizes = [5 * options.step_tokens, (options.max_sequences + 1) * table_width]
         self._inputs = torch.zeros(sum(sizes), dtype=torch.int64, device=like.device)
-        self._rows = self._inputs[: sizes[0]].view(4, -1)  # tokens, positions, owners, rows to pick
+        self._rows = self._inputs[: sizes[0]].view(5, -1)  # what `decode` takes, and rows to pick
+        self._slots = {name: slot for slot, name in enumerate(["", *options.adapters])}
         tables = self._tables = self._inputs[sizes[0] :].view(-1, table_width)
 
-        def decode(tokens: Tensor, positions: Tensor, owners: Tensor) -> Tensor:
+        def decode(tokens: Tensor, positions: Tensor, owners: Tensor, slots: Tensor) -> Tensor:
+            if bank := getattr(decoder, "adapter_bank", None):
+                bank.slots = slots
             page_map = PageMap(positions, owners, tables)
 
             def attend(layer: int) -> LayerAttend:
@@ -50,7 +53,7 @@ class Runner:
             return decoder(tokens, positions, attend).hidden
 
         # Takes the number of rows written, and returns their hidden states.
-        self.decode: Callable[[int], Tensor] = kernels.capture(decode, *self._rows[:3])
+        self.decode: Callable[[int], Tensor] = kernels.capture(decode, *self._rows[:4])
         activations = kernels.activations(decoder.head_weight)
         self._picked = activations.new_empty(options.step_tokens, config.width)
         self._head = kernels.capture(decoder.logits, self._picked)
@@ -66,7 +69,7 @@ class Runner:
         hidden = self.decode(rows)
         if not picks:
             return self._picked[:0]
-        torch.index_select(hidden, 0, self._rows[3, :picks], out=self._picked[:picks])
+        torch.index_select(hidden, 0, self._rows[4, :picks], out=self._picked[:picks])
         return self._head(picks)
 
     def inputs_of(self, rows: int) -> Tensor:
@@ -77,6 +80,7 @@ class Runner:
         tokens: list[int] = []
         positions: list[int] = []
         owners: list[int] = []
+        slots: list[int] = []
         picked: list[int] = []
         tables = np.zeros((len(batch) + 1, -(-max(c.end for c in batch) // BLOCK_TOKENS)), np.int64)
         tables[0, 0] = self._spare
@@ -84,10 +88,11 @@ class Runner:
             tokens += [~sources[request]] if own[0] == PENDING else own
             positions += range(start, start + len(own))
             owners += [owner] * len(own)
+            slots += [self._slots[request.params.adapter]] * len(own)
             picked += range(len(tokens) - picks, len(tokens))
             blocks = request.blocks[: tables.shape[1]]
             tables[owner, : len(blocks)] = blocks
         padding = [0] * (len(tokens) - len(picked))
-        overwrite(self._rows, np.array([tokens, positions, owners, picked + padding]))
+        overwrite(self._rows, np.array([tokens, positions, owners, slots, picked + padding]))
         overwrite(self._tables, tables)
         return len(tokens), len(picked)

@@ -5,11 +5,14 @@ Embeddings, norms and routers are whole on every rank. Shares may differ in size
 
 import dataclasses
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tokenmill.checkpoint.adapter_weights import read_factors
+from tokenmill.checkpoint.adapters import AdapterFolder
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.shard_group import ShardGroup
 from tokenmill.engine.weights import load_for_packing
@@ -17,6 +20,7 @@ from tokenmill.errors import UserError
 from tokenmill.kernels.interface import Kernels
 from tokenmill.model.config import ModelConfig
 from tokenmill.model.decoder import Decoder
+from tokenmill.model.lora import AdapterBank, LowRank
 
 _SPLIT = re.compile(r"\.(query|key|value|output|gate|up|down)(\.weight|\.bias|)$")
 
@@ -28,7 +32,9 @@ def check_shardable(config: ModelConfig, ranks: int) -> None:
         )
 
 
-def load_shard(model: ModelFolder, kernels: Kernels, group: ShardGroup) -> Decoder:
+def load_shard(
+    model: ModelFolder, kernels: Kernels, group: ShardGroup, adapters: Iterable[str] = ()
+) -> Decoder:
     whole = model.config
     kv_heads, inner = (_share(count, group) for count in (whole.kv_heads, whole.mlp_width))
     heads = len(kv_heads) * whole.heads // whole.kv_heads
@@ -49,7 +55,15 @@ def load_shard(model: ModelFolder, kernels: Kernels, group: ShardGroup) -> Decod
     def add_up(module: Any, inputs: Any, output: Any) -> None:
         kernels.in_place(output[0] if isinstance(output, tuple) else output, group.add_up)
 
+    def cut_factors(layer: str, factors: LowRank) -> LowRank:
+        side = "down" if layer.endswith(("output", "down")) else "up"
+        return factors._replace(**{side: cut(f"{layer}.weight", getattr(factors, side))})
+
     decoder = load_for_packing(model, config, kernels, cut)
+    if factors := [read_factors(AdapterFolder.open(name), whole) for name in adapters]:
+        AdapterBank().install(
+            decoder, [{n: cut_factors(n, f) for n, f in own.items()} for own in factors]
+        )
     for name, module in decoder.named_modules():
         if group.size > 1 and name.endswith((".attention", ".mlp")):
             module.register_forward_hook(add_up)

@@ -78,7 +78,8 @@ def _follow(rank: int, source: str, meeting: str, blocks: int, settings: dict[st
         torch.cuda.set_device(rank)
     stop_preempting()
     kernels = kernels_for("cuda" if gpu else "cpu", options.threads or 1, options.quantize)
-    runner = Runner(load_shard(ModelFolder.open(source), kernels, group), blocks, options)
+    decoder = load_shard(ModelFolder.open(source), kernels, group, options.adapters.values())
+    runner = Runner(decoder, blocks, options)
     print("loaded", flush=True)
     os.dup2(2, 1)  # nobody reads the pipe any more, and NCCL logs to it
     group.join(meeting, gpu)

@@ -14,7 +14,6 @@ from tokenmill.engine.loading import check_loadable, load_engine
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.relay import Endings
 from tokenmill.engine.request import Score
-from tokenmill.engine.texts import run_as_text
 from tokenmill.errors import UserError
 from tokenmill.evaluation.asking import Asker
 from tokenmill.evaluation.subject import Advance, Ask, Likelihood, Reply
@@ -70,14 +69,7 @@ class LocalSubject:
         replies = []
         for part in _parts(asks):
             answers = [self._asker.begin(self._engine, ask) for ask in part]
-            open_ = {answer.request: answer for answer in answers if answer.request}
-            for request, _, text in run_as_text(
-                self._engine, {r: a.stream for r, a in open_.items()}
-            ):
-                open_[request].text += text
-                advance(open_[request].stream.finish_reason is not None)
-            advance(len(answers) - len(open_))
-            replies += [answer.reply() for answer in answers]
+            replies += Asker.finish(self._engine, answers, advance)
         return replies
 
     def count_tokens(self, text: str) -> int:

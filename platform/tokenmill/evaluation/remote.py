@@ -1,6 +1,5 @@
 """A model behind an OpenAI-compatible URL, as the subject of an evaluation."""
 
-import contextlib
 import itertools
 import json
 import re
@@ -9,7 +8,7 @@ from typing import Any
 
 from tokenmill.api_client import Api, Item, Refused, Result, Session
 from tokenmill.errors import UserError
-from tokenmill.evaluation.subject import Advance, Ask, Likelihood, Reply
+from tokenmill.evaluation.subject import Advance, Ask, Likelihood, Reply, parsed_call
 from tokenmill.text.messages import Message
 from tokenmill.text.tools import Json
 
@@ -102,16 +101,12 @@ async def _reply(session: Session, ask: Ask) -> Reply:
             raise UserError(f"{error}. For a base model, add --no-chat") from None
         raise
     message = choice.get("message") or {}
-    calls = [_parsed_call(call["function"]) for call in message.get("tool_calls") or []]
+    calls = [
+        parsed_call(c["function"]["name"], c["function"]["arguments"])
+        for c in message.get("tool_calls") or []
+    ]
     text = choice.get("text") or message.get("content") or message.get("refusal") or ""
     return Reply(text, choice["finish_reason"] != "length", calls)
-
-
-def _parsed_call(function: Json) -> Json:
-    arguments = function["arguments"]
-    with contextlib.suppress(ValueError, TypeError):  # then it equals no expected call
-        arguments = json.loads(arguments)
-    return {"name": function["name"], "arguments": arguments}
 
 
 def _request(ask: Ask) -> tuple[str, dict[str, Any]]:

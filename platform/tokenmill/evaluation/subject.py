@@ -1,5 +1,7 @@
 """What an evaluation asks of a model, whether that is in this process or behind a URL."""
 
+import contextlib
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -35,6 +37,12 @@ class Reply:
     stopped: bool  # by itself, or at a stop string
     calls: Sequence[Json] = ()  # each {"name", "arguments"}
     too_long: bool = False  # the prompt left no room, so there is no text
+
+
+def parsed_call(name: str, arguments: Any) -> Json:
+    with contextlib.suppress(ValueError, TypeError):  # then it equals no expected call
+        arguments = json.loads(arguments)
+    return {"name": name, "arguments": arguments}
 
 
 class Subject(Protocol):

@@ -61,6 +61,7 @@ class Task:
     shots: list[Any]
     items: list[Any]
     numbers: list[int]  # each item's line or row in the file
+    fields: list[Fields]  # and all of that row
 
     @property
     def kind(self) -> Kind[Any]:
@@ -92,10 +93,12 @@ def read_task(source: Source, settings: Settings) -> Task:
     numbered = list(itertools.islice(_items(KINDS[name], records), wanted))
     if len(numbered) <= shots:
         raise UserError(f"{file} has nothing to score" + f" after its {shots} shots" * (shots > 0))
-    numbers, items = map(list, zip(*numbered, strict=True))
+    numbers, fields, items = map(list, zip(*numbered, strict=True))
     stem = os.path.splitext(file.name)[0]
     stem = os.path.splitext(stem)[0] if Format.of(file.name).compression else stem
-    return Task(stem, str(file), name, items[:shots], items[shots:], numbers[shots:])
+    return Task(
+        stem, str(file), name, items[:shots], items[shots:], numbers[shots:], fields[shots:]
+    )
 
 
 def _records(source: Source, encoding: str | None) -> Iterator[Record]:
@@ -118,11 +121,11 @@ def _records(source: Source, encoding: str | None) -> Iterator[Record]:
             )
 
 
-def _items(kind: Kind[Any], records: Sequence[Record]) -> Iterator[tuple[int, Any]]:
+def _items(kind: Kind[Any], records: Sequence[Record]) -> Iterator[tuple[int, Fields, Any]]:
     for place, number, fields in records:
         try:
             if fields:
-                yield from ((number, item) for item in kind.read(fields))
+                yield from ((number, fields, item) for item in kind.read(fields))
         except (BadRow, UserError) as error:
             raise UserError(f"{place.name(number)}: {error}") from None
 

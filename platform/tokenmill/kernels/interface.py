@@ -55,6 +55,11 @@ class Kernels(Protocol):
     def project(self, x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
         """Each layer applied to `x`. A device may fuse or quantize them."""
 
+    def add_low_rank(
+        self, y: Tensor, x: Tensor, downs: Tensor, ups: Tensor, slots: Tensor
+    ) -> Tensor:
+        """`y + x @ downs[n].T @ ups[n]` for each row whose slot is n + 1. It may overwrite `y`."""
+
     def unembed(self, hidden: Tensor, weight: Tensor) -> Tensor: ...
 
     def rotation(self, positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:

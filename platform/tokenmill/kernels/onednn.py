@@ -17,6 +17,7 @@ from tokenmill.kernels.reference import ReferenceKernels
 _CAPABILITIES: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 FASTER_HERE = bool(_CAPABILITIES.get("sse4a") and _CAPABILITIES.get("avx512_f"))
 
+_WIDEST_FUSED = 512  # fusing copies the weights, and holds the copy until the backward pass
 _ROW_MULTIPLE = 32  # oneDNN generates code for each shape that it has not seen lately
 
 
@@ -51,21 +52,28 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         return matmul(x.contiguous(), weight.T)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (x, weight), gradient = ctx.saved_tensors, gradients[0].contiguous()
-        return matmul(gradient, weight), matmul(gradient.T, x)
+        for_x, for_weight = ctx.needs_input_grad
+        return (
+            matmul(gradient, weight) if for_x else None,
+            matmul(gradient.T, x) if for_weight else None,
+        )
 
 
 class OneDnnKernels(ReferenceKernels):
     """The reference kernels, wherever oneDNN would not be faster."""
 
     def project(self, x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
-        if not _suits(x) or layers[0].bias is not None:
+        if not _suits(x):
             return super().project(x, *layers)
+        if len(layers) == 1 or layers[0].bias is not None or x.shape[1] > _WIDEST_FUSED:
+            products = ((_Linear.apply(x, layer.weight), layer.bias) for layer in layers)
+            return [y if bias is None else y + bias for y, bias in products]
         fused = _Linear.apply(x, torch.cat([layer.weight for layer in layers]))
         return fused.split([layer.out_features for layer in layers], dim=1)
 

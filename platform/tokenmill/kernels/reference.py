@@ -31,6 +31,13 @@ class ReferenceKernels:
     def project(self, x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
         return [layer(x) for layer in layers]
 
+    def add_low_rank(
+        self, y: Tensor, x: Tensor, downs: Tensor, ups: Tensor, slots: Tensor
+    ) -> Tensor:
+        is_own = slots[:, None] == torch.arange(1, len(downs) + 1, device=slots.device)
+        inner = F.linear(x, downs.flatten(0, 1)).unflatten(1, (len(downs), -1))
+        return y + inner.where(is_own[..., None], 0).flatten(1) @ ups.flatten(0, 1)
+
     def unembed(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return F.linear(hidden.to(weight.dtype), weight)
 

@@ -40,6 +40,12 @@ def _place(config: ModelConfig, parameter: str) -> _Placement:
     return _Placement(name, joined.index(module), len(joined), transposed)
 
 
+def stored_layer(config: ModelConfig, layer: str) -> tuple[str, int, int]:
+    """The stored module that holds a layer, and which of how many parts of it that is."""
+    place = _place(config, f"{layer}.weight")
+    return place.name.removesuffix(".weight"), place.part, place.parts
+
+
 def import_parameter(
     config: ModelConfig, parameter: str, read: Callable[[str], Tensor], stack: Stack = torch.stack
 ) -> Tensor:

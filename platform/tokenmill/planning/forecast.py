@@ -1,14 +1,14 @@
 """What training and serving a model would take on a kind of GPU."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.model.config import ModelConfig
 from tokenmill.planning.gpus import Gpu
-from tokenmill.planning.memory import training_memory
-from tokenmill.training.config import TrainSection
+from tokenmill.planning.memory import Job, training_memory
 from tokenmill.training.execution import Execution, choose_execution, safe_stage
 from tokenmill.training.sizing import TOKENS_PER_PARAMETER
 
@@ -19,44 +19,46 @@ _KV_SHARE, _SERVING_RUNTIME = 0.8, 1.5e9
 _MOST_WORKERS, _MOST_SEQUENCES = 1 << 14, 128
 
 
-def describe(model: ModelConfig, train: TrainSection) -> dict[str, Any]:
-    workers = train.workers[0] if train.workers else 1
-    on_cpu = choose_execution(model, train, False, workers)
+def describe(job: Job) -> dict[str, Any]:
+    model, train, workers = job.model, job.train, job.train.workers[0] if job.train.workers else 1
     return {
         "parameters": model.parameters,
         "active_parameters": model.active_parameters,
+        "trained_parameters": job.trained_parameters,
         "kv_bytes_per_token": 2 * model.kv_values_per_token,
         "context": model.context,
         "chinchilla_tokens": TOKENS_PER_PARAMETER * model.active_parameters,
-        "tokens": train.tokens,
+        "tokens": job.tokens,
         "steps": train.steps,
-        "flops": float(6 * model.active_parameters * train.tokens),
-        "cpu_worker_bytes": sum(training_memory(model, train, on_cpu, workers)),
+        "flops": float(6 * model.active_parameters * job.tokens),
+        "cpu_worker_bytes": sum(
+            training_memory(job, choose_execution(model, train, False, workers), workers)
+        ),
     }
 
 
-def forecast_training(model: ModelConfig, train: TrainSection, gpu: Gpu) -> dict[str, Any]:
+def forecast_training(job: Job, gpu: Gpu) -> dict[str, Any]:
     """On `train.workers`, or else on the fewest GPUs that hold it."""
+    model, train = job.model, job.train
     counts = [train.workers[0]] if train.workers else _doublings(1, _MOST_WORKERS)
-    fitting = ((n, found) for n in counts if (found := _recommend(model, train, gpu, n)))
-    workers, advice = next(fitting, (train.workers[0] if train.workers else 1, None))
-    advised = train.model_copy(update=advice)
-    execution = _on_gpu(model, advised, workers)
-    by_stage = {}
+    fitting = ((n, found) for n in counts if (found := _recommend(job, gpu, n)))
+    workers, advice = next(fitting, (counts[0], None))
+    advised = job.changed(**advice or {})
+    execution, by_stage = _on_gpu(advised, workers), {}
     for stage in range(4):  # stage 0 is safe only in fp32
         variant = dataclasses.replace(
             execution, zero_stage=stage, bf16=execution.bf16 and stage > 0
         )
-        by_stage[str(stage)] = sum(training_memory(model, advised, variant, workers))
+        by_stage[str(stage)] = sum(training_memory(advised, variant, workers))
     mfu = _MFU_WITH_EXPERTS if model.experts else _MFU
-    mfu *= 3 / 4 if advised.activation_checkpointing else 1
+    mfu *= 3 / 4 if advised.train.activation_checkpointing else 1
     rate = workers * gpu.flops * mfu / model.flops_per_token(train.sequence_length)
-    hours = train.tokens / rate / 3600
+    hours = job.tokens / rate / 3600
     return {
         "workers": workers,
-        "fits_as_configured": _fits(model, train, gpu, workers),
+        "fits_as_configured": _fits(job, gpu, workers),
         "recommended": advice,
-        "memory_bytes": training_memory(model, advised, execution, workers)._asdict(),
+        "memory_bytes": training_memory(advised, execution, workers)._asdict(),
         "memory_bytes_by_stage": by_stage,
         "assumed_mfu": round(mfu, 3),
         "tokens_per_s": round(rate),
@@ -96,30 +98,25 @@ def _step_seconds(model: ModelConfig, gpu: Gpu, users: int, length: int) -> floa
     return max(read / (_BANDWIDTH_SHARE * gpu.bandwidth), arithmetic / (_MFU * gpu.flops))
 
 
-def _recommend(
-    model: ModelConfig, train: TrainSection, gpu: Gpu, workers: int
-) -> dict[str, Any] | None:
+def _recommend(job: Job, gpu: Gpu, workers: int) -> dict[str, Any] | None:
     """Keys of `train`. Stage 2 sends no more than stage 1, and recomputing costs most of all."""
-    usual = _on_gpu(model, train.model_copy(update={"micro_batch": None}), workers).micro_batch
-    most_rows = min(usual, math.ceil(train.batch_size / workers))
-    for recompute in (False, True):
-        for stage in (2, 3) if train.expert_parallel == 1 else (2,):
-            for rows in _halvings(most_rows):
-                advice = {"zero_stage": stage, "micro_batch": rows}
-                advice["activation_checkpointing"] = recompute
-                if _fits(model, train.model_copy(update=advice), gpu, workers):
-                    return advice
+    usual = _on_gpu(job.changed(micro_batch=None), workers).micro_batch
+    most_rows = min(usual, math.ceil(job.train.batch_size / workers))
+    stages = (2, 3) if job.train.expert_parallel == 1 else (2,)
+    for recompute, stage, rows in itertools.product((False, True), stages, _halvings(most_rows)):
+        advice = {"zero_stage": stage, "micro_batch": rows, "activation_checkpointing": recompute}
+        if _fits(job.changed(**advice), gpu, workers):
+            return advice
     return None
 
 
-def _fits(model: ModelConfig, train: TrainSection, gpu: Gpu, workers: int) -> bool:
-    needed = training_memory(model, train, _on_gpu(model, train, workers), workers)
-    return sum(needed) <= _USABLE * gpu.memory
+def _fits(job: Job, gpu: Gpu, workers: int) -> bool:
+    return sum(training_memory(job, _on_gpu(job, workers), workers)) <= _USABLE * gpu.memory
 
 
-def _on_gpu(model: ModelConfig, train: TrainSection, workers: int) -> Execution:
-    stage, _ = safe_stage(train, train.precision != "fp32")
-    return choose_execution(model, train.model_copy(update={"zero_stage": stage}), True, workers)
+def _on_gpu(job: Job, workers: int) -> Execution:
+    stage, _ = safe_stage(job.train, job.train.precision != "fp32")
+    return choose_execution(job.model, job.changed(zero_stage=stage).train, True, workers)
 
 
 def _doublings(least: int, most: int) -> list[int]:

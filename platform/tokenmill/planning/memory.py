@@ -1,14 +1,34 @@
 """The peak memory of one training worker, part by part."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenmill.model.config import ModelConfig
-from tokenmill.training.config import TrainSection
+from tokenmill.training.config import ON_POLICY, LoraSection, TrainSection
 from tokenmill.training.execution import Execution, bucket_elements, logit_rows
 
 _RUNTIME = {False: 0.62e9, True: 2e9}  # Python and its libraries; CUDA's context and NCCL
 _CHECKPOINT_FILE = 1 << 30
+
+
+class Job(NamedTuple):
+    model: ModelConfig
+    train: TrainSection
+    lora: LoraSection | None
+    tokens: int
+
+    def changed(self, **train: Any) -> "Job":
+        return self._replace(train=self.train.model_copy(update=train))
+
+    @property
+    def trained_parameters(self) -> int:
+        model = self.model
+        if not self.lora:
+            return model.parameters
+        queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+        sides = {"query": queries, "output": queries, "key": keys, "value": keys}
+        widths = sum(model.width + sides.get(layer, model.mlp_width) for layer in self.lora.targets)
+        return model.layers * self.lora.rank * widths
 
 
 class Memory(NamedTuple):
@@ -22,33 +42,41 @@ class Memory(NamedTuple):
     runtime: int
 
 
-def training_memory(
-    model: ModelConfig, train: TrainSection, execution: Execution, workers: int
-) -> Memory:
-    stage, size = execution.zero_stage, 2 if execution.bf16 else 4
-    total, tables = model.parameters, model.table_parameters
+def training_memory(job: Job, execution: Execution, workers: int) -> Memory:
+    model, train, stage, size = (
+        job.model,
+        job.train,
+        execution.zero_stage,
+        2 if execution.bf16 else 4,
+    )
+    total, trained, tables = model.parameters, job.trained_parameters, model.table_parameters
     experts = model.layers * model.experts * 3 * model.width * model.mlp_width
     held = total - experts + experts / train.expert_parallel
-    owned = total / workers if stage else held
+    gathered = tables + 2 * (total - tables) / model.layers
+    weights = size * (total / workers + gathered if stage == 3 else held)
+    owned = trained / workers if stage else min(held, trained)
     moments = 2 if train.optimizer == "adamw" else 1 + tables / total
-    optimizer = 4 * owned * (moments + (stage > 0))
-    gathered = size * (tables + 2 * (total - tables) / model.layers)
-    rows = min(execution.micro_batch, math.ceil(train.batch_size / workers))
+    answers = 2 if train.objective in ("dpo", "reward") else max(train.group_size, 1)
+    rows = min(execution.micro_batch, answers * math.ceil(train.batch_size / workers))
     tokens = rows * train.sequence_length
 
-    head = 3 * size * model.vocab_size * model.width
-    head += (size + 8) * model.vocab_size * min(tokens, logit_rows(model.vocab_size, execution.gpu))
-    buckets = 2 * 4 * bucket_elements(total) * (stage > 0)
-    # A step takes a flat copy of the gradients, and on a CPU a save holds two files.
-    stepping = 4 * owned * (stage in (1, 2))
-    saving = 0 if execution.gpu else _saving(size * total, 4 * total * (moments + 1), workers)
-    offloaded = execution.gpu and train.offload_optimizer
+    # Of these, one at a time: the loss, the flat copy of gradients in a step, and a CPU's save.
+    loss = 0 if job.lora else 3 * size * model.vocab_size * model.width
+    loss += (size + 8) * model.vocab_size * min(tokens, logit_rows(model.vocab_size, execution.gpu))
+    on_device = not (execution.gpu and train.offload_optimizer)
+    stepping = 4 * owned * (stage in (1, 2)) * on_device
+    saving = 0 if execution.gpu else _saving(size * total, 4 * trained * (moments + 1), workers)
+    passing = max(loss, stepping, saving)
+    if train.objective in ON_POLICY:  # the engine, the reference, and a reward model of that size
+        passing = max(passing, size * total)
+        has_reward_model = train.reward != "eval" and ".py" not in (train.reward or "")
+        weights += size * total * (bool(train.kl_weight) + has_reward_model)
     parts = (
-        size * owned + gathered if stage == 3 else size * held,
-        0 if offloaded else 4 * (owned if stage > 1 else held),
-        0 if offloaded else optimizer,
+        weights,
+        4 * (owned if stage > 1 else min(held, trained)) * on_device,
+        4 * owned * (moments + (stage > 0)) * on_device,
         tokens * _activations_per_token(model, train, execution),
-        buckets + max(head, 0 if offloaded else stepping, saving),
+        passing + 2 * 4 * bucket_elements(trained) * (stage > 0),
         _RUNTIME[execution.gpu],
     )
     return Memory(*map(round, parts))

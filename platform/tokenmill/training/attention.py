@@ -39,6 +39,18 @@ def document_attention(positions: Tensor, dtype: torch.dtype, flex: bool) -> Att
     return lambda layer: attend
 
 
+def path_attention(paths: Tensor, places: Tensor) -> Attend:
+    """For woven sequences. Only here are they spread out and padded, and they need no mask."""
+
+    def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        spread = (x.index_select(0, paths.flatten()) for x in (queries, keys, values))
+        q, k, v = (x.unflatten(0, paths.shape).transpose(1, 2) for x in spread)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return mixed.transpose(1, 2).flatten(0, 1).index_select(0, places)
+
+    return lambda layer: attend
+
+
 def _biased_attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
     if queries.is_cuda:  # its fused kernel takes a mask or grouped heads, not both
         group = queries.shape[1] // keys.shape[1]

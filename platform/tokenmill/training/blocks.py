@@ -18,6 +18,6 @@ def prepare_blocks(decoder: Decoder, train: TrainSection, execution: Execution) 
         kernels.run_experts = torch.compiler.disable(kernels.run_experts)
     for block in decoder.blocks:
         if execution.compile:
-            block.forward = torch.compile(block.forward, dynamic=False)
+            block.forward = torch.compile(block.forward, dynamic=train.objective != "pretrain")
         if train.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)

@@ -15,11 +15,23 @@ from pydantic import (
 )
 
 from tokenmill.data.cache import DEFAULT_CACHE_GB
-from tokenmill.data.options import BuildOptions, Strings
+from tokenmill.data.options import BuildOptions, Strings, as_list
 from tokenmill.evaluation.settings import Settings
 from tokenmill.model.config import RopeScaling
 from tokenmill.ranges import parse_range
 from tokenmill.text.tokenizer_training import Algorithm
+
+ObjectiveName = Literal["pretrain", "sft", "dpo", "reward", "ppo", "grpo"]
+Layer = Literal["query", "key", "value", "output", "gate", "up", "down"]
+ON_POLICY = ("ppo", "grpo")
+_USED_BY = {
+    "epochs": ("sft", "dpo", "reward", *ON_POLICY),
+    "beta": ("dpo",),
+    **dict.fromkeys(
+        ["reward", "reply_tokens", "group_size", "kl_weight", "passes", "clip_range"], ON_POLICY
+    ),
+    **dict.fromkeys(["gae_lambda", "value_weight"], ("ppo",)),
+}
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Width = Annotated[int, Field(gt=0, multiple_of=8)]  # grouped matmul needs 16-byte strides
@@ -61,8 +73,17 @@ class DataSection(BuildOptions):
         return self
 
 
+class LoraSection(Section):
+    rank: Annotated[int, Field(ge=1, le=1024)] = 16
+    alpha: PositiveFloat = 0  # 0: twice the rank
+    targets: Annotated[list[Layer], BeforeValidator(as_list)] = Field(
+        default_factory=list
+    )  # or all
+
+
 class ModelSection(Section):
     init: str | None = None
+    lora: LoraSection | None = None
     size: Annotated[int, Field(ge=1, le=256)] = 4
     layers: PositiveInt | None = None
     width: Width | None = None
@@ -85,11 +106,22 @@ def _worker_range(value: Any) -> Any:
 class TrainSection(Section):
     """A default of 0 is derived from the model's size."""
 
-    objective: Literal["pretrain"] = "pretrain"
+    objective: ObjectiveName = "pretrain"
     seed: NonNegativeInt = 0
     steps: PositiveInt = 0
+    epochs: PositiveFloat = 0
     sequence_length: Annotated[int, Field(ge=2)] = 0
-    batch_size: PositiveInt = 0  # rows, over all workers
+    batch_size: PositiveInt = 0  # rows, chats, pairs or prompts, over all workers
+
+    beta: PositiveFloat = 0.1
+    reward: str | None = None
+    reply_tokens: PositiveInt = 128
+    group_size: Annotated[int, Field(ge=1, le=128)] = 0
+    kl_weight: NonNegativeFloat = 0.05
+    passes: PositiveInt = 1
+    clip_range: PositiveFloat = 0.2
+    gae_lambda: Share = 0.95
+    value_weight: PositiveFloat = 0.1
 
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: PositiveFloat = 0
@@ -129,6 +161,20 @@ class TrainSection(Section):
     def tokens(self) -> int:
         return self.steps * self.batch_size * self.sequence_length
 
+    @property
+    def unused_keys(self) -> set[str]:
+        return {key for key, users in _USED_BY.items() if self.objective not in users}
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        if unused := self.unused_keys & self.model_fields_set:
+            raise ValueError(f"{min(unused)} does nothing with the objective {self.objective}")
+        if {"steps", "epochs"} <= self.model_fields_set:
+            raise ValueError("give steps or epochs, not both")
+        if self.objective == "grpo" and self.group_size == 1:
+            raise ValueError("grpo compares replies, so group_size must be at least 2")
+        return self
+
     @model_validator(mode="after")
     def _check_workers(self) -> Self:
         if self.workers and self.workers[0] > self.workers[1]:
@@ -140,10 +186,38 @@ class EvalSection(Settings):
     files: Strings = Field(default_factory=list)  # scored on each checkpoint
 
 
+class Stage(Section):
+    """A run that starts from the one before it."""
+
+    data: DataSection = DataSection()
+    model: ModelSection = ModelSection()
+    train: TrainSection
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        if self.model.init:
+            raise ValueError("a stage starts from the one before it: remove model.init")
+        return self
+
+
+def _with_objectives(stages: Any) -> Any:
+    """A stage's objective is by default its name."""
+    if not (isinstance(stages, dict) and all(isinstance(stage, dict) for stage in stages.values())):
+        return stages
+    return {
+        name: stage | {"train": {"objective": name} | train if isinstance(train, dict) else train}
+        for name, stage in stages.items()
+        for train in [stage.get("train", {})]
+    }
+
+
 class Config(Section):
     run: RunSection
     tokenizer: TokenizerSection = TokenizerSection()
     data: DataSection = DataSection()
     model: ModelSection = ModelSection()
     train: TrainSection = TrainSection()
+    stages: Annotated[
+        dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], Stage], BeforeValidator(_with_objectives)
+    ] = Field(default_factory=dict)
     eval: EvalSection = EvalSection()

@@ -32,8 +32,10 @@ class Fragment:
         self.within(flat).copy_(whole.reshape(-1)[self.start : self.end])
 
     def gather(self, flat: Tensor, ranks: Ranks) -> Tensor:
+        """It may be a view of `flat`."""
+        if self.replicated or ranks.world == 1:
+            return self.within(flat).view(self.shape)
         whole = torch.zeros(math.prod(self.shape), device=ranks.device)
         whole[self.start : self.end] = self.within(flat)
-        if not self.replicated:
-            dist.all_reduce(whole)
+        dist.all_reduce(whole)
         return whole.view(self.shape)

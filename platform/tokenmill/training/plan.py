@@ -1,16 +1,12 @@
 """Resolves a config against its data and run folder, so mistakes surface before Ray starts."""
 
 import dataclasses
-import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.artifacts import MANIFEST
 from tokenmill.checkpoint.folder import ModelFolder, find_model
 from tokenmill.checkpoint.manifest import (
-    CHECKPOINTS,
     CheckpointManifest,
-    RunManifest,
     newest_checkpoint,
 )
 from tokenmill.data.mixture import Mixture
@@ -20,39 +16,42 @@ from tokenmill.model.families import family_of
 from tokenmill.storage import Location
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tokenizer_training import TURN_END
-from tokenmill.tracking.metrics import METRICS
 from tokenmill.training.config import (
+    ON_POLICY,
     Config,
-    DataSection,
     EvalSection,
+    LoraSection,
     ModelSection,
     RunSection,
     TrainSection,
 )
-from tokenmill.training.sizing import derive_shape, derive_training
+from tokenmill.training.sizing import Examples, derive_shape, derive_training, derive_tuning
+from tokenmill.training.tuning import (
+    checked_ending,
+    examples_in,
+    plan_prompts,
+    read_mixture,
+    resolve_lora,
+    warn_of_cuts,
+)
 
-log = logging.getLogger(__name__)
-
-# Saved state would mean something else if one of these changed.
-_FIXED_FOR_A_RUN = {"objective", "seed", "sequence_length", "optimizer"}
-# These shape the result, so a finished run does not stand for other values of them.
-_SHAPE_THE_RESULT = {
-    *("steps", "batch_size", "learning_rate", "embedding_rate", "head_rate", "weight_decay"),
-    *("clip_norm", "schedule", "warmup_steps", "decay_share", "final_rate_share"),
-    *("balance_loss", "router_z_loss"),
-}
+if TYPE_CHECKING:
+    from tokenmill.training.prompts import Prompts
+    from tokenmill.training.rewards import Reward
 
 
 @dataclass(frozen=True)
 class Plan:
     run: RunSection
     folder: Location
-    data: Mixture
+    data: "Mixture | Prompts"
     model: ModelConfig
+    lora: LoraSection | None
     init: str | None
     init_fingerprint: str | None
     stop_tokens: list[int]
     train: TrainSection
+    reward: "Reward | None"
     eval: EvalSection
     # A rehearsal ends here, with all that a last step does, but at the whole run's settings.
     stop_at: int | None = None
@@ -61,17 +60,28 @@ class Plan:
     def last_step(self) -> int:
         return min(self.stop_at or self.train.steps, self.train.steps)
 
+    @property
+    def shards(self) -> Mixture:
+        assert isinstance(self.data, Mixture)
+        return self.data
+
+    def open_init(self) -> ModelFolder:
+        assert self.init
+        if (model := ModelFolder.open(self.init)).weights_fingerprint() != self.init_fingerprint:
+            raise UserError(f"model.init: {self.init} has changed since the run began")
+        return model
+
     def resolved_config(self) -> dict[str, Any]:
+        reward = {"reward_fingerprint": self.reward.fingerprint} if self.reward else {}
         return {
-            "data": {"mix": self.data.shares}
-            if len(self.data.sets) > 1
-            else {"path": str(self.data)},
+            "data": self.data.as_config(),
             "model": {
                 "init": self.init,
                 "init_fingerprint": self.init_fingerprint,
+                "lora": self.lora and self.lora.model_dump(),
                 **dataclasses.asdict(self.model),
             },
-            "train": self.train.model_dump(mode="json"),
+            "train": self.train.model_dump(mode="json", exclude=self.train.unused_keys) | reward,
         }
 
     def resume_point(self) -> tuple[Location, CheckpointManifest] | None:
@@ -79,32 +89,56 @@ class Plan:
 
 
 def plan_run(config: Config) -> Plan:
-    data = _mixture(config.data)
+    check_start(config)
+    source = ModelFolder.open(config.model.init) if config.model.init else None
+    data: Mixture | Prompts
+    if source and config.train.objective in ON_POLICY:
+        data, reward, examples = plan_prompts(config, source)
+    else:
+        data, reward = read_mixture(config.data, config.train.objective), None
+        examples = examples_in(data)
     tokenizer = data.load_tokenizer()
     if named := config.tokenizer.path:
         wanted = Tokenizer.load(find_model(named, weights=False))
         _check_tokenizer(data, tokenizer, wanted, "tokenizer.path", named)
-    init, init_fingerprint, base = None, None, None
-    if config.model.init is None:
-        turn_ends = [i for i, token in tokenizer.special_tokens.items() if token == TURN_END]
-        stop_tokens = sorted({tokenizer.eos_id, *turn_ends})
+    if source:
+        _check_tokenizer(data, tokenizer, source.tokenizer, "model.init", source.source)
+    model, train, lora = resolve_sizes(
+        config, source.config if source else None, tokenizer.vocab_size, examples
+    )
+    if source and train.objective != "pretrain":
+        stop_tokens = source.stop_tokens | {checked_ending(source, tokenizer, train, bool(lora))}
+        warn_of_cuts(data, train.sequence_length)
     else:
-        source = ModelFolder.open(config.model.init)
-        _check_tokenizer(data, tokenizer, source.tokenizer, "model.init", config.model.init)
-        init, init_fingerprint, base = source.source, source.weights_fingerprint(), source.config
-        stop_tokens = sorted(source.stop_tokens)
-    model, train = resolve_sizes(config, base, tokenizer.vocab_size)
+        turn_ends = [i for i, token in tokenizer.special_tokens.items() if token == TURN_END]
+        stop_tokens = source.stop_tokens if source else frozenset([tokenizer.eos_id, *turn_ends])
     folder = Location.of(config.run.dir)
     if folder.exists() and not folder.is_folder():
         raise UserError(f"run.dir: {folder} is a file, not a folder")
+    init, digest = (source.source, source.weights_fingerprint()) if source else (None, None)
     return Plan(
-        config.run, folder, data, model, init, init_fingerprint, stop_tokens, train, config.eval
+        config.run,
+        folder,
+        data,
+        model,
+        lora,
+        init,
+        digest,
+        sorted(stop_tokens),
+        train,
+        reward,
+        config.eval,
     )
 
 
+def check_start(config: Config) -> None:
+    if not config.model.init and (config.model.lora or config.train.objective != "pretrain"):
+        raise UserError("model.init: required. Name the model to start from")
+
+
 def resolve_sizes(
-    config: Config, base: ModelConfig | None, vocab_size: int
-) -> tuple[ModelConfig, TrainSection]:
+    config: Config, base: ModelConfig | None, vocab_size: int, examples: Examples
+) -> tuple[ModelConfig, TrainSection, LoraSection | None]:
     """`base` is the shape of `model.init`."""
     length = config.train.sequence_length
     if base is None:
@@ -113,24 +147,16 @@ def resolve_sizes(
     else:
         model = _continued_shape(config.model, base, length)
     family_of(model)
-    train = derive_training(config.train, model, pretrained=base is not None)
+    lora = config.model.lora and resolve_lora(config.model.lora, model, base)
+    if config.train.objective == "pretrain":
+        train = derive_training(config.train, model, pretrained=base is not None)
+    else:
+        train = derive_tuning(config.train, model, examples, bool(lora))
     _check_expert_parallel(train, model)
-    return model, train
+    return model, train, lora
 
 
-def _mixture(section: DataSection) -> Mixture:
-    if not (weights := {section.path: 1.0} if section.path else section.mix):
-        raise UserError("data.path: required. Name a folder that `tokenmill data build` wrote")
-    mixture = Mixture.read(weights, section.cache_gb)
-    if of_pairs := [one.folder for one in mixture.sets if one.manifest.pairs]:
-        raise UserError(
-            f"{of_pairs[0]} holds preference pairs, and pretraining would learn the rejected "
-            "answers too. Build the others as chats, with --map completion=chosen"
-        )
-    return mixture
-
-
-def _check_tokenizer(data: Mixture, own: Tokenizer, wanted: Tokenizer, key: str, name: str) -> None:
+def _check_tokenizer(data: object, own: Tokenizer, wanted: Tokenizer, key: str, name: str) -> None:
     if not wanted.same_ids_as(own):
         raise UserError(
             f"the shards in {data} were made with another tokenizer than {key} has: "
@@ -140,7 +166,7 @@ def _check_tokenizer(data: Mixture, own: Tokenizer, wanted: Tokenizer, key: str,
 
 def _continued_shape(section: ModelSection, model: ModelConfig, length: int) -> ModelConfig:
     rope = section.model_fields_set & {"rope_theta", "rope_scaling"}
-    if others := section.model_fields_set - rope - {"init"}:
+    if others := section.model_fields_set - rope - {"init", "lora"}:
         keys = ", ".join(f"model.{key}" for key in sorted(others))
         raise UserError(f"model.init fixes the shape: remove {keys}, or use the `continue` config")
     if model.rope_theta is None and (rope or length > model.context):
@@ -168,43 +194,3 @@ def _check_expert_parallel(train: TrainSection, model: ModelConfig) -> None:
         raise UserError(f"train.expert_parallel needs train.workers fixed at a multiple of {size}")
     if train.zero_stage == 3:
         raise UserError("train.expert_parallel does not work with ZeRO stage 3: use stage 2")
-
-
-def check_resume(plan: Plan) -> int:
-    """The step that the run folder has reached. Refuses to mix two different runs in it."""
-    point = plan.resume_point()
-    if RunManifest.find(plan.folder) is None:
-        # Checkpoints that were copied here alone are still ours.
-        for name in (MANIFEST,) if point else (MANIFEST, METRICS, CHECKPOINTS):
-            if (plan.folder / name).exists():
-                raise UserError(f"{plan.folder / name} is not a run's: choose another run.dir")
-    if point is None:
-        return 0
-    saved, now = point[1], plan.resolved_config()
-
-    def differences(section: str, keys: set[str]) -> list[str]:
-        before, after = saved.config[section], now[section]
-        return [
-            f"{section}.{key} was {before[key]} and is now {after[key]}"
-            for key in sorted(keys & before.keys())
-            if before[key] != after[key]
-        ]
-
-    conflicts = differences("model", now["model"].keys() - {"init"})
-    conflicts += differences("train", _FIXED_FOR_A_RUN)
-    if saved.data != plan.data.fingerprint:
-        conflicts.append(
-            f"the data in {plan.data} is not what it was trained on"
-            + ", or not in those shares" * (len(plan.data.sets) > 1)
-        )
-    changes = differences("train", _SHAPE_THE_RESULT)
-    if saved.step >= plan.train.steps:
-        conflicts += changes
-    if conflicts:
-        raise UserError(
-            f"{plan.folder} holds another run, at step {saved.step}: {'; '.join(conflicts)}. "
-            "Restore these, or choose a new run.dir"
-        )
-    for change in changes:
-        log.warning("Resuming with a change: %s", change)
-    return saved.step

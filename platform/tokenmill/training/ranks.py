@@ -1,5 +1,6 @@
 """This worker's place among the others."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -29,7 +30,11 @@ class Ranks:
         parts = flat.cpu().split([value.numel() for value in values.values()])
         return {name: part.view_as(values[name]) for name, part in zip(values, parts, strict=True)}
 
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.world]
+
     def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         values = [value] * self.world
-        dist.all_gather_object(values, value, group)
+        if self.world > 1:
+            dist.all_gather_object(values, value, group)
         return values

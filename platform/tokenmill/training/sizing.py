@@ -1,12 +1,14 @@
 """The size dial: a shape from one number, and a budget, batch and rates from a shape."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenmill.model.config import ModelConfig
 from tokenmill.training.config import ModelSection, TrainSection
 
 TOKENS_PER_PARAMETER = 20
+_TUNING_RATES = {"sft": 0.06, "reward": 0.03, "dpo": 0.006, "ppo": 0.006, "grpo": 0.006}
+_LORA_FACTOR = 10
 
 
 def _power_of_two(near: float, least: int, most: int) -> int:
@@ -58,6 +60,43 @@ def derive_training(train: TrainSection, model: ModelConfig, pretrained: bool) -
         optimizer="adamw" if pretrained else "muon",
     )
     return train.with_defaults(**_rates(train, model.width, pretrained))
+
+
+class Examples(NamedTuple):
+    """What sizing needs to know of chats, pairs or prompts."""
+
+    number: int
+    longest: int  # tokens, with any reply that is drawn
+    tokens: float  # of one on average, with all its answers
+
+
+def derive_tuning(
+    train: TrainSection, model: ModelConfig, examples: Examples, lora: bool
+) -> TrainSection:
+    """Rates fall with width, from about 1e-4 for SFT at 135M parameters to 1.5e-5 at 7B."""
+    objective = train.objective
+    batch_size = train.batch_size or (
+        8 if objective == "grpo" else 32 if objective == "ppo" else 16
+    )
+    epochs = train.epochs or (2 if objective == "sft" else 1)
+    steps = train.steps or math.ceil(epochs * examples.number / batch_size)
+    usual = _TUNING_RATES[objective] * (_LORA_FACTOR if lora else 1) / model.width
+    muon = train.optimizer == "muon" and "optimizer" in train.model_fields_set
+    rate = train.learning_rate or (1e-3 if muon else usual)
+    return train.with_defaults(
+        sequence_length=min(examples.longest, model.context),
+        batch_size=batch_size,
+        steps=steps,
+        optimizer="adamw",
+        learning_rate=rate,
+        embedding_rate=usual if muon else rate,
+        head_rate=usual if muon else rate,
+        warmup_steps=min(steps // 10, 20),
+        group_size=8 if objective == "grpo" else 1,
+        passes=2 if objective == "ppo" else 1,
+        spike_factor=1e6,  # small batches and sparse rewards make norms swing, and clipping copes
+        sample_prompts=[],
+    )
 
 
 def _rates(train: TrainSection, width: int, pretrained: bool) -> dict[str, Any]:

@@ -39,12 +39,14 @@ def peak_memory(device: torch.device) -> int:
 
 class UsageMeter:
     def __init__(self, plan: Plan, execution: Execution, ranks: Ranks) -> None:
-        self._device = ranks.device
+        self._ranks = ranks
         peak = sum(ranks.gather(matmul_peak(ranks.device, execution.bf16)))
         self._peak_tokens_per_s = peak / plan.model.flops_per_token(plan.train.sequence_length)
 
     def read(self, tokens_per_s: float) -> dict[str, float]:
+        peaks = torch.zeros(self._ranks.world, dtype=torch.float64)
+        peaks[self._ranks.rank] = peak_memory(self._ranks.device)
         return {
             "mfu": tokens_per_s / self._peak_tokens_per_s,
-            "peak_memory_bytes": peak_memory(self._device),
+            "peak_memory_bytes": int(self._ranks.sum({"peaks": peaks})["peaks"].max()),
         }

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from tokenmill.checkpoint.manifest import MASTER
 from tokenmill.kernels.onednn import OneDnnKernels
-from tokenmill.model.decoder import Block, Decoder, empty_decoder
+from tokenmill.model.decoder import Block, Decoder
 from tokenmill.training.execution import Execution, bucket_elements
 from tokenmill.training.expert_parallel import ExpertParallelKernels, keep_local_experts
 from tokenmill.training.fragments import Fragment
 from tokenmill.training.optimizer import ShardedOptimizer
-from tokenmill.training.parameters import is_expert, role_of
+from tokenmill.training.parameters import is_expert, planned_parameters, role_of, with_additions
 from tokenmill.training.plan import Plan
 from tokenmill.training.ranks import Ranks
 
@@ -41,6 +41,10 @@ class _ExpertMarker(MoE):
         """The groups already exist."""
 
 
+def _needing_gradient(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    return output.requires_grad_(torch.is_grad_enabled())
+
+
 class ZeroModel:
     """A decoder inside `wrap(decoder)`, sharded, with its optimizer. The weights start unset."""
 
@@ -49,14 +53,18 @@ class ZeroModel:
     ) -> None:
         self._plan, self._stage, self._ranks = plan, execution.zero_stage, ranks
         self._expert_group = f"ep_size_{plan.train.expert_parallel}"
-        self._shapes = {
-            name: tuple(p.shape) for name, p in empty_decoder(plan.model).named_parameters()
-        }
+        planned = planned_parameters(plan).items()
+        self._shapes = {name: tuple(p.shape) for name, p in planned if p.requires_grad}
         os.environ.setdefault("LOCAL_RANK", str(ranks.device.index or 0))
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False)
         settings = self._settings(execution)
-        with deepspeed.zero.Init(config_dict_or_path=settings, enabled=self._stage == 3):
-            self.decoder = self._build_decoder()
+        splitter = deepspeed.zero.Init(config_dict_or_path=settings, enabled=self._stage == 3)
+        with splitter:
+            self.decoder = with_additions(self._build_decoder(), plan)
+        if self._stage == 3 and plan.lora:
+            splitter._convert_to_zero_parameters(self.decoder.parameters())  # adapters came late
+            # A block whose input needs no gradient would be released before its backward pass.
+            self.decoder.embedding.register_forward_hook(_needing_gradient)
         # Whole blocks are gathered at once: fewer collectives, and one compiled graph for each.
         deepspeed.utils.set_z3_leaf_modules(self.decoder, [Block])
 
@@ -71,7 +79,7 @@ class ZeroModel:
         self.forward, *_ = deepspeed.initialize(
             model=wrap(self.decoder), optimizer=self.optimizer, config=settings
         )
-        self._fragments = {name: self._fragment(name) for name in self._parameters}
+        self._fragments = {name: self._fragment(name) for name in self._shapes}
         self.optimizer.allocate(self._fragments, self._roles, ranks)
 
     def backward(self, loss: Tensor) -> None:
@@ -101,6 +109,11 @@ class ZeroModel:
             for kind, flat in self._flats(name).items():
                 yield name, kind, fragment.gather(flat, self._ranks)
 
+    def masters(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole, one at a time."""
+        for name, fragment in self._fragments.items():
+            yield name, fragment.gather(fragment.master, self._ranks)
+
     def load_state(self, read: Callable[[str, str], Tensor]) -> None:
         for name, fragment in self._fragments.items():
             self.load_weights([(name, read(name, MASTER))])
@@ -110,10 +123,12 @@ class ZeroModel:
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, whole in weights:
-            fragment, parameter = self._fragments[name], self._parameters[name]
-            fragment.assign(fragment.master, whole)
+            parameter = self._parameters[name]
+            if fragment := self._fragments.get(name):
+                fragment.assign(fragment.master, whole)
             if self._stage == 3:
-                own = whole.reshape(-1)[fragment.start : fragment.end]
+                size = len(parameter.ds_tensor)
+                own = whole.reshape(-1)[size * self._ranks.rank :][:size]
                 parameter.ds_tensor.zero_()[: len(own)] = own
             else:
                 first = self._first_element(name)
@@ -141,7 +156,7 @@ class ZeroModel:
 
     def _settings(self, execution: Execution) -> dict[str, Any]:
         train = self._plan.train
-        bucket = bucket_elements(self._plan.model.parameters)
+        bucket = bucket_elements(sum(map(math.prod, self._shapes.values())))
         zero: dict[str, Any] = {
             "stage": self._stage,
             "reduce_bucket_size": bucket,
@@ -175,7 +190,8 @@ class ZeroModel:
         decoder = Decoder(model, ExpertParallelKernels(group))
         for parameter in keep_local_experts(decoder, size):
             vars(parameter).update(allreduce=False, group_name=self._expert_group)
-        decoder.expert_marker = _ExpertMarker(model.experts)
+        if not self._plan.lora:  # which freezes the experts
+            decoder.expert_marker = _ExpertMarker(model.experts)
         return decoder
 
     def _is_split_expert(self, name: str) -> bool:
@@ -183,11 +199,11 @@ class ZeroModel:
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         by_kind: dict[tuple[str, bool], dict[str, Any]] = {}
-        for name, parameter in self._parameters.items():
-            role, split = self._roles[name], self._is_split_expert(name)
+        for name, role in self._roles.items():
+            split = self._is_split_expert(name)
             extras = {"moe": True, "name": self._expert_group} if split else {}
             group = by_kind.setdefault((role, split), {"params": [], "role": role, **extras})
-            group["params"].append(parameter)
+            group["params"].append(self._parameters[name])
         return list(by_kind.values())
 
     def _first_element(self, name: str) -> int:

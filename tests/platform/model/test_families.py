@@ -87,7 +87,7 @@ def test_a_model_is_never_run_beyond_its_sliding_window():
     assert base.context == 4096  # transformers' default
     config = Config(run={"dir": "."}, model={"init": "."}, train={"sequence_length": 8192})
     with pytest.raises(UserError, match="sliding_window=4096"):
-        resolve_sizes(config, base, 0)
+        resolve_sizes(config, base, 0, None)
 
 
 @pytest.mark.parametrize(

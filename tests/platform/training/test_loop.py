@@ -11,7 +11,7 @@ from tokenmill.errors import UserError
 from tokenmill.training.config import TrainSection
 from tokenmill.training.execution import choose_execution
 from tokenmill.training.muon import orthogonalize
-from tokenmill.training.plan import check_resume
+from tokenmill.training.resume import check_resume
 from tokenmill.training.schedules import rate_share
 
 SHORT = {"sequence_length": 32, "batch_size": 4, "sample_prompts": []}

@@ -10,7 +10,7 @@ from tests.helpers import plan_for, read_metrics
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.loading import load_engine
 from tokenmill.engine.request import SamplingParams
-from tokenmill.training.plan import check_resume
+from tokenmill.training.resume import check_resume
 
 
 @pytest.mark.parametrize(

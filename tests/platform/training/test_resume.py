@@ -20,7 +20,7 @@ from tokenmill.model.decoder import Block, empty_decoder
 from tokenmill.storage import Location
 from tokenmill.text.tokenizer_training import train_tokenizer
 from tokenmill.training.fragments import Fragment
-from tokenmill.training.plan import check_resume
+from tokenmill.training.resume import check_resume
 
 MOE = {"size": 1, "experts": 4}
 SHORT = {

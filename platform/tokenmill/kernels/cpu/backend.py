@@ -55,6 +55,12 @@ class CpuKernels:
         panels = self._pack([layer.weight for layer in layers], self._quantize, biases)
         return self._linear(x, panels, [layer.out_features for layer in layers])
 
+    def add_low_rank(
+        self, y: Tensor, x: Tensor, downs: Tensor, ups: Tensor, slots: Tensor
+    ) -> Tensor:
+        self._call(linear.add_low_rank, y, x, downs, ups, slots, rows=len(y))
+        return y
+
     def unembed(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return self._linear(hidden, self._table(weight), [len(weight)])[0]
 

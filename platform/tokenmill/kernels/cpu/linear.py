@@ -3,7 +3,7 @@
 from tokenmill.kernels.cpu.program import Share, portion
 from tokenmill.kernels.cpu.rowwise import magnitudes
 from tokenmill.kernels.cpu.tile import TILE_ROWS, multiply
-from tokenmill.kernels.cpu.vector import LANES, Array, as_float, kernel, load, splat, store
+from tokenmill.kernels.cpu.vector import LANES, Array, as_float, kernel, load, splat, store, total
 
 _ROW_BLOCK = 128  # the inputs that stay in cache while the panels pass
 _PREFETCH_BYTES = 4096
@@ -63,3 +63,17 @@ def linear(
                         at = start + row * stride
                         result = load(tile[row - first], 0) * x_scales[row] * scale + bias
                         store(out[at : at + columns], 0, result)
+
+
+@kernel
+def add_low_rank(share: Share, y: Array, x: Array, downs: Array, ups: Array, slots: Array) -> None:
+    """Each row pays only for its own adapter."""
+    for row in portion(share, share.rows):
+        own = slots[row] - 1
+        for rank in range(downs.shape[1] if own >= 0 else 0):
+            down, up, sums = downs[own, rank], ups[own, rank], splat(0)
+            for i in range(0, x.shape[1], LANES):
+                sums += load(x[row], i) * load(down, i)
+            inner = total(sums)
+            for i in range(0, y.shape[1], LANES):
+                store(y[row], i, load(y[row], i) + load(up, i) * inner)

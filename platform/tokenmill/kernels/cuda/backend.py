@@ -42,6 +42,14 @@ class CudaKernels(ReferenceKernels):
             out += self._pack([layer.bias for layer in layers], None).weights.flatten()
         return out.split([layer.out_features for layer in layers], 1)
 
+    def add_low_rank(
+        self, y: Tensor, x: Tensor, downs: Tensor, ups: Tensor, slots: Tensor
+    ) -> Tensor:
+        if downs not in self._packed:
+            self._packed[downs] = downs.to(x, copy=True), ups.to(x, copy=True)
+        on_device, own_ups = self._packed[downs]
+        return super().add_low_rank(y, x, on_device, own_ups, slots)
+
     def unembed(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return linear(hidden, self._table(weight))
 
