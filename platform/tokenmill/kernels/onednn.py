@@ -43,8 +43,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.ndim == 3:
         return torch.stack([matmul(*pair) for pair in zip(a, b, strict=True)])
     product = _opaque_product if torch.compiler.is_compiling() else _product
-    # oneDNN takes either layout on the right, but only rows on the left: copy the smaller one.
-    if not a.is_contiguous() and a.numel() > b.numel():
+    # oneDNN takes either layout on the right, but only rows on the left: copy whichever is less.
+    # A product that comes out transposed is copied later.
+    if not a.is_contiguous() and a.numel() > b.numel() + a.shape[0] * b.shape[1]:
         return product(b.T.contiguous(), a.T).T
     return product(a.contiguous(), b)
 

@@ -79,6 +79,8 @@ class ZeroModel:
         self.forward, *_ = deepspeed.initialize(
             model=wrap(self.decoder), optimizer=self.optimizer, config=settings
         )
+        # Alone, it would copy every gradient into one buffer and back.
+        self.forward.enable_backward_allreduce = bool(self._stage or ranks.world > 1)
         self._fragments = {name: self._fragment(name) for name in self._shapes}
         self.optimizer.allocate(self._fragments, self._roles, ranks)
 

@@ -13,7 +13,7 @@ from tokenmill.training.objectives.reinforcement import gae
 BRIEF = {"reply_tokens": 20, "validation_rows": 40}
 POLITE = """
 def polite(completions, chosen, **_):
-    return [reply[0]["content"] in chosen for reply in completions]
+    return [reply[0]["content"] == own for reply, own in zip(completions, chosen)]
 
 def broken(completions, **_):
     return [float("nan")] * len(completions)
