@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import psutil
@@ -23,7 +24,7 @@ PRIVATE_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_AUTH_MODE": "token",
 }
-_TUNING = {
+TUNING = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
     "RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "1",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
@@ -60,7 +61,7 @@ def on_stop_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> It
             signal.signal(number, previous)
 
 
-def make_ray_private() -> None:
+def make_ray_private(jobs_api: bool = False) -> None:
     """Every Ray node that this process starts from now on keeps to this machine."""
     if "ray" in sys.modules and any(os.environ.get(k) != v for k, v in PRIVATE_ENVIRONMENT.items()):
         raise RuntimeError("Ray was imported before the launcher could configure it")
@@ -69,11 +70,27 @@ def make_ray_private() -> None:
     from ray._private import node, services
 
     # Even with the dashboard and usage reports off, this process asks cloud metadata addresses
-    # where it is. Nothing that we use needs it.
-    node.Node.start_api_server = lambda *_, **__: None
-    node.Node.start_log_monitor = lambda *_, **__: None  # it polls for logs that we do not show
+    # where it is. Only the Jobs API needs it, and the log monitor.
+    if jobs_api:
+        node.Node.start_api_server = _kept_home(node.Node.start_api_server)
+    else:
+        node.Node.start_api_server = node.Node.start_log_monitor = lambda *_, **__: None
     if sys.platform == "linux":
         services.ConsolePopen = _start_apart
+
+
+def _kept_home(start: Callable[..., None]) -> Callable[..., None]:
+    """Ray asks nobody where it is if its home has this file. Jobs keep the user's own home."""
+
+    from unittest import mock
+
+    def start_there(node: Any, **options: Any) -> None:
+        home = Path(node.get_session_dir_path())
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        with mock.patch.dict(os.environ, HOME=str(home), RAY_USAGE_STATS_REPORT_URL="nowhere:"):
+            start(node, **options)
+
+    return start_there
 
 
 def _start_apart(*arguments: Any, **options: Any) -> subprocess.Popen[Any]:
@@ -101,7 +118,7 @@ class Launcher:
         if self._started:
             return
         self._started, self._strangers = True, psutil.Process().children(recursive=True)
-        for name, value in _TUNING.items():
+        for name, value in TUNING.items():
             os.environ.setdefault(name, value)
         if self.embedded:
             make_ray_private()

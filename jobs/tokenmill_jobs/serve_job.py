@@ -6,23 +6,18 @@ import time
 from collections.abc import Iterator
 
 from tokenmill.artifacts import fingerprint
-from tokenmill.checkpoint.adapters import AdapterFolder
-from tokenmill.checkpoint.folder import ModelFolder, portable_name
-from tokenmill.checkpoint.manifest import CHECKPOINTS
-from tokenmill.engine.loading import check_loadable
+from tokenmill.checkpoint.folder import portable_name
 from tokenmill.engine.options import EngineOptions
 from tokenmill.errors import JobFailed, UserError
 from tokenmill.storage import Location
 from tokenmill_jobs.endpoint import Endpoint, state_folder
 from tokenmill_jobs.launcher import Launcher
+from tokenmill_serve.arguments import APPLICATION
 from tokenmill_serve.board import Version, Wish
-from tokenmill_serve.releases import History
 from tokenmill_serve.settings import Scaling, ServiceSettings, key_digest
+from tokenmill_serve.startup import check_service, service_settings
 
 log = logging.getLogger(__name__)
-
-_APPLICATION = "tokenmill"
-_FOLLOW_SECONDS = 5
 
 
 @contextlib.contextmanager
@@ -37,51 +32,20 @@ def running_service(
 ) -> Iterator[None]:
     """Entered once the service can answer. On leaving, open requests are finished first."""
     endpoint.check()
-    scaling, engine, named = scaling or Scaling(), engine or EngineOptions(), portable_name(model)
-    if follow and not (Location.of(model) / CHECKPOINTS).is_folder():
-        raise UserError(f"--follow needs a run folder with a checkpoint, and {model} is none")
-    file = Location.of(
-        state or state_folder() / f"serve-{endpoint.port}-{fingerprint(named)[:12]}.json"
+    scaling, engine = scaling or Scaling(), engine or EngineOptions()
+    own_state = (
+        state_folder() / f"serve-{endpoint.port}-{fingerprint(portable_name(model))[:12]}.json"
     )
-    folder = _first_model(model, file, follow)
-    if draft := check_loadable(folder, engine):
-        engine = engine.model_copy(update={"speculate": draft.source})
-    name = Location.of(model).name if Location.of(model).is_folder() else model
-    if name in engine.adapters:
-        raise UserError(f"--adapter {name}: that is the base model's name")
-    adapters = {own: AdapterFolder.open(path).source for own, path in engine.adapters.items()}
-    engine = engine.model_copy(update={"adapters": adapters})
+    file = Location.of(state or own_state)
+    folder, engine = check_service(model, file, follow, engine)
     log.info("Starting the service")
     launcher.start()
     resources, engine = _share_out(engine, scaling)
-    settings = ServiceSettings(
-        model=named,
-        name=name,
-        state=str(file),
-        admin_digest=key_digest(endpoint.make_admin_key()),
-        key_digests=tuple(key_digest(key) for key in endpoint.api_keys),
-        max_requests=endpoint.max_requests or 8 * engine.max_sequences * scaling.most,
-        follow_seconds=_FOLLOW_SECONDS if follow else None,
-        scaling=scaling,
-        engine=engine,
-    )
+    keys = key_digest(endpoint.make_admin_key()), tuple(map(key_digest, endpoint.api_keys))
+    settings = service_settings(model, file, *keys, endpoint.max_requests, follow, scaling, engine)
     with _deployed(settings, Version.of(folder), resources, endpoint, launcher.embedded):
         log.info("Serving %s at %s/v1, with a chat page at %s", settings.name, *[endpoint.url] * 2)
         yield
-
-
-def _first_model(model: str, state: Location, follow: bool) -> ModelFolder:
-    history = History.read(state)
-    if follow and history.sources and not history.pinned:
-        with contextlib.suppress(UserError):  # it is known to be good, and a newer one may not be
-            return ModelFolder.open(history.sources[-1])
-    if not (history.pinned and history.sources):
-        return ModelFolder.open(model)
-    log.warning("Serving %s, as an operator chose. To undo: promote %s", history.sources[-1], model)
-    try:
-        return ModelFolder.open(history.sources[-1])
-    except UserError as error:
-        raise UserError(f"{error}. To serve {model} instead, delete {state}") from None
 
 
 def _share_out(engine: EngineOptions, scaling: Scaling) -> tuple[dict[str, float], EngineOptions]:
@@ -119,7 +83,13 @@ def _deployed(
     chunk a trip through Serve's proxy, which would take a tenth of two cores from the engine."""
     from ray import serve
 
-    from tokenmill_serve.deployments import board_of, engine_replicas, front_app, with_front
+    from tokenmill_serve.deployments import (
+        board_of,
+        engine_replicas,
+        front_app,
+        on_this_node,
+        with_front,
+    )
     from tokenmill_serve.listener import listening
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
@@ -134,10 +104,10 @@ def _deployed(
         if not embedded:  # a cluster outlives us
             stack.callback(board.clear)
             stack.callback(_delete_application)
-            application = with_front(settings, application)
+            application = with_front(settings, application, on_this_node())  # by its state file
         try:
             handle = serve.run(
-                application, name=_APPLICATION, route_prefix=None if embedded else "/"
+                application, name=APPLICATION, route_prefix=None if embedded else "/"
             )
         except RuntimeError as error:
             raise JobFailed(f"the service did not start:\n{error}") from None
@@ -153,7 +123,7 @@ def _delete_application() -> None:
     from ray import serve
 
     with contextlib.suppress(TimeoutError):  # Serve waits a minute
-        serve.delete(_APPLICATION)
+        serve.delete(APPLICATION)
 
 
 def serve_until_stopped(service: contextlib.AbstractContextManager[None]) -> None:

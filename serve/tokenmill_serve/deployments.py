@@ -117,9 +117,13 @@ def engine_replicas(settings: ServiceSettings, resources: dict[str, float]) -> A
         ).bind(settings)
 
 
-def with_front(settings: ServiceSettings, engines: Any) -> Any:
-    """The whole service, for Serve's proxies to route to. The front stays by its state file."""
-    here = {"num_cpus": 0, "resources": {f"node:{ray.util.get_node_ip_address()}": 0.001}}
+def with_front(settings: ServiceSettings, engines: Any, resources: dict[str, float]) -> Any:
+    """The whole service, for Serve's proxies to route to. `resources` say where the front runs."""
+    place = {"num_cpus": 0, "resources": resources}
     return serve.deployment(
-        ApiFront, max_ongoing_requests=4 * settings.max_requests, ray_actor_options=here, **_SHARED
+        ApiFront, max_ongoing_requests=4 * settings.max_requests, ray_actor_options=place, **_SHARED
     ).bind(settings, engines)
+
+
+def on_this_node() -> dict[str, float]:
+    return {f"node:{ray.util.get_node_ip_address()}": 0.001}

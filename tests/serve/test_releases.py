@@ -19,7 +19,7 @@ from tokenmill.errors import UserError
 from tokenmill.storage import Location
 from tokenmill.text.tokenizer_training import train_tokenizer
 from tokenmill_jobs.admin_job import send_order
-from tokenmill_jobs.serve_job import _first_model
+from tokenmill_serve.startup import first_model
 
 RELEASED = next(Path(__file__).parents[1].glob("platform/training/released/format-1/**/step-*"))
 
@@ -113,13 +113,13 @@ def test_following_pausing_and_restarting(tmp_path):
 
     add_checkpoint(1)
     settings = {"model": str(run), "state": str(state), "follow_seconds": 0.02}
-    with running(_first_model(str(run), state, True), settings) as service:
+    with running(first_model(str(run), state, True), settings) as service:
         second = add_checkpoint(2)
         wait_until(lambda: serves(2))
         add_checkpoint(3, garble)
         wait_until(lambda: service.replica.report().failure)
         assert serves(2)
-    with running(_first_model(str(run), state, True), settings) as service:
+    with running(first_model(str(run), state, True), settings) as service:
         assert serves(2)
         pruned = add_checkpoint(4)
         wait_until(lambda: serves(4))
@@ -129,7 +129,7 @@ def test_following_pausing_and_restarting(tmp_path):
         order(service, "rollback")
         add_checkpoint(6)
     assert json.loads(state.read())["sources"][-1] == second
-    with running(_first_model(str(run), state, True), settings) as service:
+    with running(first_model(str(run), state, True), settings) as service:
         assert service.client.completions.create(model="m", prompt=[5], max_tokens=1).choices
         assert serves(2)
         order(service, "promote", model=str(run))
