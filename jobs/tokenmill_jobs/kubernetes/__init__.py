@@ -1,0 +1,1 @@
+"""Plain manifests for one job or service, made from the kustomize base."""

@@ -1,0 +1,7 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: tokenmill
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+    tokenmill/client: "true"
