@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from moto.server import ThreadedMotoServer
 
 from tests.helpers import build, sentences, small_tokenizer, write_jsonl
+from tests.workers import Workers
 from tokenmill.machine import free_port
 from tokenmill.storage import Location
 from tokenmill_jobs.cli import main
@@ -87,3 +88,19 @@ def tokenmill(monkeypatch, capsys, tmp_path):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+def _workers(world, tmp_path_factory):
+    workers = Workers(world, tmp_path_factory.mktemp("group") / "store")
+    yield workers
+    workers.close()
+
+
+@pytest.fixture(scope="session")
+def one(tmp_path_factory):
+    yield from _workers(1, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def two(tmp_path_factory):
+    yield from _workers(2, tmp_path_factory)

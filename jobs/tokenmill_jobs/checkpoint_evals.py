@@ -10,10 +10,11 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from tokenmill.checkpoint.manifest import EVALS, complete_checkpoints
+from tokenmill.checkpoint.manifest import EVALS, CheckpointManifest, complete_checkpoints
 from tokenmill.engine.options import EngineOptions
 from tokenmill.errors import JobFailed, UserError
 from tokenmill.evaluation.results import EvaluationManifest
+from tokenmill.machine import available_memory
 from tokenmill.storage import Location
 from tokenmill.training.config import EvalSection
 from tokenmill.training.plan import Plan
@@ -21,12 +22,12 @@ from tokenmill_jobs.eval_job import Exam
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOOKS = 2
+_SECONDS_BETWEEN_LOOKS, _SPARE_BYTES = 2, 4e9
 
 
 def check_evaluations(section: EvalSection) -> dict[str, str]:
     """Before the run, so that a bad file costs no time. Returns each task's fingerprint."""
-    return {task.name: task.fingerprint for task in Exam(section.files, section).tasks}
+    return Exam(section.files, section).fingerprints
 
 
 @contextlib.contextmanager
@@ -59,7 +60,11 @@ class _Watcher(threading.Thread):
             ended, folder = self.run_ended.is_set(), None
             try:
                 # The newest first, so that slow tasks still keep up with the run.
-                found = (folder for folder, _ in complete_checkpoints(self._plan.folder))
+                found = (
+                    f
+                    for f, own in complete_checkpoints(self._plan.folder)
+                    if ended or _has_room(own)
+                )
                 if folder := next((folder for folder in found if folder not in self._tried), None):
                     self._tried.add(folder)
                     self._evaluate(folder, beside_training=not ended)
@@ -86,14 +91,16 @@ class _Watcher(threading.Thread):
         if not self._tasks.items() <= done.items():
             order = [str(checkpoint), str(out), self._plan.eval.model_dump(), beside_training]
             self._child = child = subprocess.Popen(
-                [sys.executable, "-m", __name__],
-                stdin=subprocess.PIPE,
+                [sys.executable, "-m", __name__, json.dumps(order)],
+                stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 text=True,
                 errors="replace",
             )
-            said = child.communicate(json.dumps(order))[1].strip()
+            if (said := self._wait_for(child, beside_training)) is None:
+                self._tried.remove(checkpoint)
+                return
             if child.returncode:
                 reason = said.rpartition("\n")[2] if child.returncode > 0 else "it was killed"
                 raise JobFailed(f"{checkpoint.name}: {reason}")
@@ -101,6 +108,21 @@ class _Watcher(threading.Thread):
         for name, task in saved.tasks.items() if saved else ():
             for metric in list(task["intervals"])[:1]:
                 log.info("%s on %s: %s %.4f", checkpoint.name, name, metric, task[metric])
+
+    def _wait_for(self, child: subprocess.Popen[str], is_held_back: bool) -> str | None:
+        """What it said. None if it was ended, to start again with the whole machine."""
+        while not (is_held_back and self.run_ended.is_set()):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return child.communicate(timeout=0.5)[1].strip()
+        child.kill()
+        child.communicate()
+        return None
+
+
+def _has_room(checkpoint: CheckpointManifest) -> bool:
+    """Short of memory, Ray would kill a worker. So then it waits for the end of the run."""
+    weights = sum(size for name, size in checkpoint.files.items() if name.startswith("model"))
+    return available_memory() > 3 * weights + _SPARE_BYTES
 
 
 def _main(checkpoint: str, out: str, settings: dict[str, object], beside_training: bool) -> None:
@@ -110,8 +132,8 @@ def _main(checkpoint: str, out: str, settings: dict[str, object], beside_trainin
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
         engine = EngineOptions(device="cpu", threads=1)
-    Exam(section.files, section, engine).sit(checkpoint, out)
+    Exam(section.files, section, engine).sit(checkpoint, out, replace=True)
 
 
 if __name__ == "__main__":
-    _main(*json.load(sys.stdin))
+    _main(*json.loads(sys.argv[1]))

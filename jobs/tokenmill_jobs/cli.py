@@ -1,12 +1,14 @@
 """The `tokenmill` command."""
 
+import contextlib
 import io
 import sys
+from collections.abc import Iterator
 
 import typer
 
 from tokenmill.errors import JobFailed, UserError
-from tokenmill_jobs.commands import data, inference, measuring, training, tuning
+from tokenmill_jobs.commands import data, inference, jobs, measuring, training, tuning
 
 app = typer.Typer(
     help="From raw text to a served language model.",
@@ -16,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 data_app = typer.Typer(help="Build and inspect token shards.", no_args_is_help=True)
+jobs_app = typer.Typer(help="Look after the jobs on a cluster.", no_args_is_help=True)
 
 for command in (training.demo, training.run, data.tokenizer, training.train):
     app.command()(command)
@@ -36,6 +39,10 @@ for verb in (
 data_app.command()(data.build)
 data_app.command()(data.inspect)
 app.add_typer(data_app, name="data")
+jobs_app.command("list")(jobs.list_jobs)
+for action in (jobs.status, jobs.logs, jobs.stop):
+    jobs_app.command()(action)
+app.add_typer(jobs_app, name="jobs")
 
 
 @app.callback()
@@ -50,8 +57,14 @@ def _before_any_command(context: typer.Context) -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
+    with exit_on_errors():
         app()
+
+
+@contextlib.contextmanager
+def exit_on_errors() -> Iterator[None]:
+    try:
+        yield
     except (UserError, OSError, JobFailed) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, JobFailed) else 2)

@@ -1,7 +1,6 @@
 """Compares two models, and lets that decide a promotion."""
 
 import dataclasses
-import gc
 import json
 import logging
 import sys
@@ -22,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 def compare_models(a: str, b: str, exam: Exam, tolerance: float) -> dict[str, Any]:
+    if exam.key and len({tuple(name.split("/")[:3]) for name in (a, b) if is_url(name)}) > 1:
+        raise UserError("one key would go to two servers: `eval` each, and compare the results")
     saved = [
         None if is_url(name) else EvaluationManifest.find(Location.of(name)) for name in (a, b)
     ]
@@ -38,7 +39,6 @@ def _results(
     name: str, saved: EvaluationManifest | None, exam: Exam
 ) -> tuple[str, dict[str, TaskResult]]:
     if saved is None:
-        gc.collect()  # the other model's engine
         outcome = exam.sit(name)
         return outcome.model, outcome.results
     results = read_results(Location.of(name), saved)

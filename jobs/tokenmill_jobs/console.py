@@ -27,7 +27,7 @@ class _ConsoleHandler(logging.Handler):
         self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = _harmless(record.getMessage())
+        message = harmless(record.getMessage())
         if record.levelno <= logging.INFO:
             console.print(message)
         elif message not in self._warned:
@@ -53,22 +53,22 @@ def print_result(result: dict[str, Any], as_json: bool) -> None:
         elif all(name.isidentifier() for name in value) and value:
             print(f"{title}: {', '.join(f'{n} {part}' for n, part in value.items())}", flush=True)
         elif value:
-            lines = (f"\n  {_harmless(name)}: {_shown(part)}" for name, part in value.items())
+            lines = (f"\n  {harmless(name)}: {_shown(part)}" for name, part in value.items())
             print(f"{title}:{''.join(lines)}", flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = [header, *([_harmless(cell) for cell in row] for row in rows)]
+    lines = [header, *([harmless(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip(), flush=True)
 
 
 def _shown(value: Any) -> str:
-    return f"{value:,}" if isinstance(value, int) else str(value)
+    return f"{value:,}" if isinstance(value, int) else harmless(str(value))
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """Control characters are shown, not obeyed."""
     return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
@@ -86,7 +86,7 @@ def print_rows(rows: list[list[dict[str, Any]]]) -> None:
     for stretches in rows:
         out.rule()
         for stretch in stretches:
-            text = _harmless(stretch["text"])
+            text = harmless(stretch["text"])
             out.print(Text(text, "green" if stretch["learned"] else "dim"), end="")
         out.print()
 

@@ -8,6 +8,7 @@ from tokenmill.errors import UserError
 from tokenmill.training.config import TrainSection
 
 Nodes = Sequence[Mapping[str, float]]
+_MANY = 4096
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,39 @@ class Crew:
         return sum(min(int(node.get(name, 0) / need) for name, need in needs) for node in nodes)
 
 
-def choose_crew(train: TrainSection, nodes: Nodes, can_grow: bool) -> Crew:
+def live_nodes() -> Nodes:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def possible_nodes() -> Nodes:
+    """Those that the autoscaler may add up to, or else those that there are."""
+    import ray
+
+    config = ray._private.state.state.get_cluster_config()
+    groups = config.node_group_configs if config else []
+    most = ((dict(g.resources), g.max_count if 0 <= g.max_count < _MANY else _MANY) for g in groups)
+    allowed = [resources for resources, count in most for _ in range(count)]
+    return max(live_nodes(), allowed, key=len)
+
+
+def check_room(key: str, count: int, device: str | None, nodes: Nodes, gpus_each: int = 1) -> bool:
+    """Returns whether they will run on GPUs."""
+    gpu = device == "cuda" or (device != "cpu" and any(node.get("GPU") for node in nodes))
+    needs = {"GPU": float(gpus_each)} if gpu else {"CPU": 1.0}
+    if (seats := Crew(count, count, needs).seats(nodes)) < count:
+        each = f"{gpus_each} GPU{'s' * (gpus_each > 1)}" if gpu else "a core"
+        raise UserError(f"there is room for {seats} with {each} each, not for {count}: see {key}")
+    return gpu
+
+
+def choose_crew(
+    train: TrainSection, nodes: Nodes, can_grow: bool, gpus_to_come: bool = False
+) -> Crew:
     """Workers share out the cores. A cluster that `can_grow` may be asked for more than it has."""
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    gpu = gpus > 0 if train.device == "auto" else train.device == "cuda"
+    gpu = gpus > 0 or gpus_to_come if train.device == "auto" else train.device == "cuda"
     least, most = train.workers or [max(gpus, 1) if gpu else 1] * 2
     if gpu and least > gpus and not can_grow:
         raise UserError(

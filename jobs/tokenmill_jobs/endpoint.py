@@ -33,19 +33,19 @@ class Endpoint:
 
     def check(self) -> None:
         """Before Ray starts, or a long run, so that a mistake costs no time."""
+        self.listen().close()
+
+    def check_keys(self, is_private: bool) -> None:
         if self.admin_key and self.admin_key in self.api_keys:
             raise UserError("the admin key must differ from every API key")
-        self.listen().close()
+        if not (is_private or self.api_keys or self.allow_open):
+            raise UserError(f"other machines can reach {self.host}: add --api-key, or --allow-open")
 
     def listen(self) -> socket.socket:
         try:
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
             family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-            is_private = ipaddress.ip_address(address[0]).is_loopback
-            if not (is_private or self.api_keys or self.allow_open):
-                raise UserError(
-                    f"other machines can reach {self.host}: add --api-key, or --allow-open"
-                )
+            self.check_keys(ipaddress.ip_address(address[0]).is_loopback)
             return socket.create_server(
                 address[:2], family=family, dualstack_ipv6=address[0] == "::"
             )

@@ -57,12 +57,16 @@ class Exam:
             task.kind.check(has_judge=self.judge is not None)
         return tasks
 
-    def sit(self, model: str, out: str | None = None) -> Outcome:
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {task.name: task.fingerprint for task in self.tasks}
+
+    def sit(self, model: str, out: str | None = None, replace: bool = False) -> Outcome:
         """Each task is saved as soon as it is scored."""
         tasks, subject = self.tasks, open_subject(model, self.engine, self.key)
         judge, folder = self._judge, Location.of(out or self._default_folder(model, subject))
         quotes, results = self._quotes_for(subject), {}
-        claim_results(folder, subject.identity)
+        claim_results(folder, subject.identity, {} if replace else self.fingerprints)
         for task in tasks:
             results[task.name] = result = self._score(task, subject, judge, quotes)
             if task.kind_name == "needle":
@@ -90,9 +94,15 @@ class Exam:
         return open_subject(self.judge, options, self.judge_key) if self.judge else None
 
     def _default_folder(self, model: str, subject: Subject) -> str:
-        """Other weights or settings get another, so that nothing is overwritten."""
+        """Other weights, rows or settings get another, so that nothing is overwritten."""
         name = re.sub(r"[^\w.-]+", "-", re.split("[/#]", model.rstrip("/"))[-1]).strip(".-")
-        made_by = subject.identity, subject.protocol, self.settings.model_dump(), self.judge
+        made_by = (
+            subject.identity,
+            subject.protocol,
+            self.settings.model_dump(),
+            self.judge,
+            self.fingerprints,
+        )
         return f"{EVALS}/{name or 'model'}-{fingerprint(made_by)[:8]}"
 
     def _quotes_for(self, subject: Subject) -> Quotes | None:
@@ -101,6 +111,10 @@ class Exam:
             return None
         if folders not in self._quotes:
             self._quotes[folders] = find_quotes(self.tasks, folders, self.scan_tokens)
+            if (share := self._quotes[folders].about["share_scanned"]) < 1:
+                log.warning(
+                    "Overlap is with %.3g%% of the training data: see --scan-tokens", 100 * share
+                )
         return self._quotes[folders]
 
 

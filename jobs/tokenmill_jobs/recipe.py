@@ -38,14 +38,20 @@ _INHERITED = {
 
 def run_recipe(launcher: Launcher, config: Config) -> Location:
     """Returns the last checkpoint."""
-    _check_recipe(config)
+    check_recipe(config)
     run, stages = Location.of(config.run.dir), []
     checkpoint = base = run_training(launcher, plan_run(with_shards(launcher, config)))
+    reward: dict[str, str] = {}
     for name, stage in config.stages.items():
         log.info("Stage %s", name)
-        plan = _plan_stage(launcher, config, name, stage, checkpoint)
-        checkpoint = run_training(launcher, plan)
-        stages.append(plan.folder.name)
+        own = stage.model_copy(update={"train": stage.train.with_defaults(**reward)})
+        plan = _plan_stage(launcher, config, name, own, checkpoint)
+        result = run_training(launcher, plan)
+        if plan.train.objective == "reward":  # a side branch, for the stages after it to use
+            reward = {"reward": str(result)}
+        else:
+            checkpoint = result
+            stages.append(plan.folder.name)
     if stages:
         StagesManifest(base=base.name, runs=stages).write(run / STAGES)
     else:
@@ -53,16 +59,22 @@ def run_recipe(launcher: Launcher, config: Config) -> Location:
     return checkpoint
 
 
-def _check_recipe(config: Config) -> None:
+def check_recipe(config: Config) -> None:
     """Before hours of tokenizing and training."""
     check_start(config)
     if config.model.init is None:
         family_of(derive_shape(config.model, config.tokenizer.vocab_size, None))
     check_evaluations(config.eval)
+    has_reward_model = False
     for name, stage in config.stages.items():
         if not (stage.data.inputs or stage.data.path or stage.data.mix):
             raise UserError(f"stages.{name}.data.inputs: required. Name that stage's files")
         find_sources(stage.data.inputs)
+        if stage.train.objective in ON_POLICY and (stage.train.reward or not has_reward_model):
+            from tokenmill.training.rewards import Reward
+
+            Reward.named(stage.train.reward, None)
+        has_reward_model |= stage.train.objective == "reward"
 
 
 def _plan_stage(

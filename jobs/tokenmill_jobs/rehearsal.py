@@ -37,6 +37,7 @@ def run_rehearsal(launcher: Launcher, plan: Plan) -> dict[str, Any]:
         "workers": rows[-1]["workers"],
         "loss": round(rows[-1]["loss"], 4),
         **{key: round(value, 4) for key, value in rows[-1].items() if key.startswith("validation")},
+        "largest_step_tokens": max(round(row["tokens_per_s"] * row["step_s"]) for row in rows),
         "tasks_scored": len(scored),
         "peak_memory_bytes": max(row["peak_memory_bytes"] for row in rows),
         "checkpoint_bytes": size,

@@ -10,6 +10,7 @@ from tokenmill.checkpoint.folder import portable_name
 from tokenmill.engine.options import EngineOptions
 from tokenmill.errors import JobFailed, UserError
 from tokenmill.storage import Location
+from tokenmill_jobs.crew import Nodes, live_nodes
 from tokenmill_jobs.endpoint import Endpoint, state_folder
 from tokenmill_jobs.launcher import Launcher
 from tokenmill_serve.arguments import APPLICATION
@@ -40,7 +41,7 @@ def running_service(
     folder, engine = check_service(model, file, follow, engine)
     log.info("Starting the service")
     launcher.start()
-    resources, engine = _share_out(engine, scaling)
+    resources, engine = share_out(engine, scaling, live_nodes())
     keys = key_digest(endpoint.make_admin_key()), tuple(map(key_digest, endpoint.api_keys))
     settings = service_settings(model, file, *keys, endpoint.max_requests, follow, scaling, engine)
     with _deployed(settings, Version.of(folder), resources, endpoint, launcher.embedded):
@@ -48,17 +49,16 @@ def running_service(
         yield
 
 
-def _share_out(engine: EngineOptions, scaling: Scaling) -> tuple[dict[str, float], EngineOptions]:
+def share_out(
+    engine: EngineOptions, scaling: Scaling, nodes: Nodes
+) -> tuple[dict[str, float], EngineOptions]:
     """What each replica takes of the cluster, and the options that keep it within that."""
-    import ray
-
-    cluster = ray.cluster_resources()
-    gpus, each = int(cluster.get("GPU", 0)), engine.tensor_parallel
+    gpus, each = int(sum(node.get("GPU", 0) for node in nodes)), engine.tensor_parallel
     gpus = gpus if engine.uses_gpu(gpus) else 0
     if gpus and scaling.least * each > gpus:
         raise UserError(f"--replicas asks for {scaling.least * each} GPUs, and there are {gpus}")
-    nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-    share = min(cluster["CPU"] / scaling.most, max(nodes))
+    cores = [node.get("CPU", 0) for node in nodes]
+    share = min(sum(cores) / scaling.most, max(cores))
     resources = (
         {"num_gpus": each, "num_cpus": 0.0} if gpus else {"num_cpus": int(share) or share * 0.99}
     )

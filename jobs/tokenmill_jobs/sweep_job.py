@@ -50,6 +50,8 @@ def run_sweep(
 
 
 def _sizes(ladder: str | None, target: Plan) -> list[int]:
+    if ladder is None and target.model.width <= 3 * 64:
+        raise UserError("a model this small has no ladder below it: train it, or give --ladder")
     if ladder is None:
         top = max(target.model.width // 64 // 3, 3)
         return sorted({max(top // 3, 1), max(2 * top // 3, 2), top})

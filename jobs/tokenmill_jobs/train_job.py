@@ -13,7 +13,7 @@ from tokenmill.storage import Location
 from tokenmill.training.plan import Plan
 from tokenmill.training.resume import check_resume
 from tokenmill_jobs.checkpoint_evals import evaluating_checkpoints
-from tokenmill_jobs.crew import choose_crew
+from tokenmill_jobs.crew import choose_crew, live_nodes, possible_nodes
 from tokenmill_jobs.launcher import Launcher
 
 log = logging.getLogger(__name__)
@@ -46,14 +46,13 @@ def _announce_mixture(plan: Plan) -> None:
 
 
 def _train_from(step: int, plan: Plan, embedded: bool) -> None:
-    import ray
     from ray.autoscaler.sdk import request_resources
 
     from tokenmill_jobs.train_attempt import Attempt
 
     # Once: with its GPU nodes lost, a run must wait for others, not move to the CPU.
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    crew, failures = choose_crew(plan.train, nodes, can_grow=not embedded), 0
+    gpus_to_come = not embedded and any(node.get("GPU") for node in possible_nodes())
+    crew, failures = choose_crew(plan.train, live_nodes(), not embedded, gpus_to_come), 0
     with contextlib.ExitStack() as stack:
         if crew.least < crew.most:  # an autoscaler should work towards the largest size
             request_resources(bundles=[crew.resources] * crew.most)

@@ -58,6 +58,7 @@ class Api:
     base: str
     model: str
     key: str | None = field(repr=False)
+    about: dict[str, Any] = field(default_factory=dict)  # what the server lists of the model
 
     @staticmethod
     def at(url: str, key: str | None, model: str | None = None) -> "Api":
@@ -70,8 +71,9 @@ class Api:
         api = Api(url.rstrip("/").removesuffix("/v1") + "/v1", model or fragment, key)
         (listed,) = api.map(_models, [bool(api.model)], 1)
         if api.model and listed and api.model not in listed:
-            raise UserError(f"{url} has no model {api.model}. It has {', '.join(listed[:20])}")
-        return Api(api.base, api.model or listed[0], key)
+            raise UserError(f"{url} has no model {api.model}. It has {', '.join(listed)[:400]}")
+        name = api.model or next(iter(listed))
+        return Api(api.base, name, key, listed.get(name, {}))
 
     def map(
         self, send: Callable[[Session, Item], Awaitable[Result]], items: Sequence[Item], users: int
@@ -102,13 +104,13 @@ class Api:
         return [results[number] for number in range(len(items))]
 
 
-async def _models(session: Session, optional: bool) -> list[str]:
+async def _models(session: Session, optional: bool) -> dict[str, Any]:
     async with session.http.get(f"{session.base}/models") as response:
         if optional and response.status == 404:
-            return []
+            return {}
         await _check(response)
-        first, *others = (model["id"] for model in json.loads(await response.read())["data"])
-        return [first, *others]
+        first, *others = json.loads(await response.read())["data"]
+        return {model["id"]: model for model in (first, *others)}
 
 
 async def _check(response: aiohttp.ClientResponse) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import itertools
 import logging
 import math
@@ -10,11 +9,9 @@ import operator
 import time
 from collections.abc import AsyncGenerator
 
-import torch
-
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.engine import Engine
-from tokenmill.engine.loading import free_memory, load_engine
+from tokenmill.engine.loading import free_memory, load_engine, release_memory
 from tokenmill.engine.options import EngineOptions
 from tokenmill.errors import TooLittleMemory, UserError
 from tokenmill_serve.backend import NotBegun, Order, Progress, Superseded
@@ -134,7 +131,7 @@ class Replica:
         while self._engines or self._draining:
             self._retire(set(self._engines))
             await asyncio.sleep(0.05)
-        _release_memory()
+        release_memory()
         self._memory = free_memory(self._options)
         return EngineThread(await self._load(model, self._options), model)
 
@@ -157,7 +154,7 @@ class Replica:
             self._draining.remove(thread)
             self._retired_preemptions += thread.engine.scheduler.preemptions
             thread.close()
-        _release_memory()
+        release_memory()
 
 
 def _open(version: Version) -> ModelFolder:
@@ -165,8 +162,3 @@ def _open(version: Version) -> ModelFolder:
     if Version.of(model) != version:
         raise UserError(f"{version.source} has changed since it was chosen: promote it again")
     return model
-
-
-def _release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()

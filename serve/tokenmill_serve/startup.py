@@ -19,14 +19,14 @@ _FOLLOW_SECONDS = 5
 
 
 def check_service(
-    model: str, state: Location, follow: bool, engine: EngineOptions
+    model: str, state: Location | None, follow: bool, engine: EngineOptions
 ) -> tuple[ModelFolder, EngineOptions]:
     """The model to serve first, and options whose paths any node can follow."""
     if follow and not (Location.of(model) / CHECKPOINTS).is_folder():
         raise UserError(f"--follow needs a run folder with a checkpoint, and {model} is none")
     if (name := _served_name(model)) in engine.adapters:
         raise UserError(f"--adapter {name}: that is the base model's name")
-    folder = first_model(model, state, follow)
+    folder = first_model(model, state, follow) if state else ModelFolder.open(model)
     draft = check_loadable(folder, engine)
     adapters = {own: AdapterFolder.open(path).source for own, path in engine.adapters.items()}
     speculate = draft.source if draft else engine.speculate

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.helpers import plan_for
 from tokenmill.errors import UserError
 from tokenmill.model.decoder import empty_decoder
-from tokenmill.training.sizing import derive_shape
+from tokenmill.training.plan import resolve_sizes
+from tokenmill.training.sizing import Examples, derive_shape
 from tokenmill_jobs.config_files import PRESETS, load_config
 
 YAML = """\
@@ -60,11 +60,11 @@ def test_mistakes_are_named(tmp_path, text, overrides, message):
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
-def test_every_preset_makes_a_plan(shards, tmp_path, preset):
+def test_every_preset_makes_a_plan(preset):
     config = load_config(preset, ["run.dir=r"])
-    sections = (part.model_dump(exclude_unset=True) for part in (config.model, config.train))
-    plan = plan_for(tmp_path, shards, next(sections), **next(sections))
-    assert min(plan.train.steps, plan.train.batch_size, plan.train.learning_rate) > 0
+    base = None if config.train.objective == "pretrain" else derive_shape(config.model, 512, None)
+    _, train, _ = resolve_sizes(config, base, 512, Examples(1000, 256, 100))
+    assert min(train.steps, train.batch_size, train.learning_rate) > 0
 
 
 @pytest.mark.parametrize(

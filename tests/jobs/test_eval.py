@@ -102,6 +102,18 @@ def test_a_url_gives_what_the_engine_does(evaluate, models, files):
     assert Path(summaries["needle"]["heat_map"]).read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_url_with_a_short_context_is_given_what_fits(evaluate, tokenizer, files):
+    model = save_stock(stock_model("qwen3", vocab_size=340), tokenizer, "short")
+    Path("book.txt").write_text("\n".join(TEXTS))
+    _, here = evaluate(model, files["asked"], "book.txt")
+    with running(ModelFolder.open(model)) as service:
+        url = f"http://127.0.0.1:{service.port}"
+        _, there = evaluate(url, files["asked"], "book.txt", "--api-key", KEY)
+    assert here["asked"] == there["asked"] and all(row["reply"] for row in there["asked"])
+    counts = [sum(row["tokens"] for row in rows["book"]) for rows in (here, there)]
+    assert counts[1] == pytest.approx(counts[0], rel=0.02)
+
+
 def test_a_real_assistant_answers_stops_and_judges(evaluate):
     tasks = {
         "facts": {"question": "What is the capital of France?", "answers": ["Paris"]},

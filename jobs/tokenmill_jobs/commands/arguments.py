@@ -1,7 +1,7 @@
 """Arguments that several verbs take."""
 
 import os
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeGuard
 
 from typer import Argument, Option
 
@@ -25,10 +25,21 @@ KvDtype = Annotated[
 ]
 Device = Annotated[Literal["cpu", "cuda"] | None, Option(help="By default, a GPU if there is one.")]
 TensorParallel = Annotated[int, Option(help="Split the model over this many GPUs.")]
+TaskKind = Annotated[str | None, Option(help="The kind of task, if a file's fields mislead.")]
 Limit = Annotated[int | None, Option(min=1, help="Score only this many rows of each file.")]
 Tolerance = Annotated[float, Option(min=0, help="A loss in a headline score that may pass.")]
 Judge = Annotated[str | None, Option(help="The MODEL or URL that scores rubrics.")]
 JudgeKey = Annotated[str | None, Option(envvar="TOKENMILL_JUDGE_KEY")]
+Cluster = Annotated[
+    str | None, Option(help="Do it on the Ray cluster with this dashboard address.")
+]
+Detach = Annotated[bool, Option("--detach", help="Leave it running there, and return.")]
+
+
+def is_for_cluster(cluster: str | None, detach: bool) -> TypeGuard[str]:
+    if detach and cluster is None:
+        raise UserError("--detach leaves work on a cluster: add --cluster URL")
+    return cluster is not None
 
 
 def given_keys(options: list[str] | None) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from tokenmill.errors import checked
-from tokenmill_jobs.commands.arguments import Json, Out, as_mapping
+from tokenmill_jobs.commands.arguments import Cluster, Detach, Json, Out, as_mapping, is_for_cluster
 
 Inputs = Annotated[
     list[str], Argument(help="Files, folders or globs: local, s3://, gs:// or hf://datasets/.")
@@ -75,9 +75,12 @@ def build(
     max_tokens: Annotated[int | None, Option(help="Cut longer documents short.")] = None,
     validation_fraction: float = 0.01,
     workers: Annotated[int | None, Option(min=1, help="By default, as many as pay.")] = None,
+    cluster: Cluster = None,
+    detach: Detach = False,
     as_json: Json = False,
 ) -> None:
     """Tokenize texts, chats or preference pairs into Arrow shards. The same command resumes."""
+    given = dict(locals())
     from tokenmill.checkpoint.folder import find_model
     from tokenmill.data.build import build_shards
     from tokenmill.data.inspection import summarize
@@ -102,6 +105,12 @@ def build(
         max_tokens=max_tokens,
         validation_fraction=validation_fraction,
     )
+    if is_for_cluster(cluster, detach):
+        from tokenmill_jobs.cluster.submission import check_spelling, run_on
+
+        check_spelling([*inputs, *options.exclude_overlap])
+        run_on(cluster, "data build", given | {"cluster": None, "detach": False}, None, detach)
+        return
     folder = Location.of(out)
     sources = find_sources(inputs, exclude=folder)
     encoder = Tokenizer.load(find_model(tokenizer, weights=False))

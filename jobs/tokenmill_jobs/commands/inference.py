@@ -8,6 +8,8 @@ from typer import Argument, Option
 from tokenmill.errors import UserError, checked
 from tokenmill_jobs.commands.arguments import (
     ApiKeys,
+    Cluster,
+    Detach,
     Device,
     Host,
     Json,
@@ -18,11 +20,13 @@ from tokenmill_jobs.commands.arguments import (
     Model,
     Port,
     Quantize,
+    TaskKind,
     TensorParallel,
     Tolerance,
     as_mapping,
     as_range,
     given_keys,
+    is_for_cluster,
 )
 
 Speculate = Annotated[
@@ -107,12 +111,13 @@ def serve(
     tensor_parallel: TensorParallel = 1,
     kv_tokens: Annotated[int | None, Option(help="KV cache size. By default, from memory.")] = None,
     step_tokens: Annotated[int, Option(help="The most tokens computed in one step.")] = 512,
+    cluster: Cluster = None,
+    detach: Detach = False,
 ) -> None:
     """Serve a model behind the OpenAI API, until SIGTERM or Ctrl-C."""
     from tokenmill.engine.options import EngineOptions
     from tokenmill_jobs.endpoint import Endpoint
     from tokenmill_jobs.launcher import Launcher
-    from tokenmill_jobs.serve_job import running_service, serve_until_stopped
     from tokenmill_serve.settings import Scaling
 
     options = checked(
@@ -131,6 +136,17 @@ def serve(
     if most == 0:
         raise UserError("--replicas: MAX must be at least 1")
     scaling = Scaling(least, most, target_requests, scale_down_after)
+    if is_for_cluster(cluster, detach):
+        from tokenmill_jobs.cluster.deployment import serve_on
+        from tokenmill_serve.arguments import ServiceArguments
+
+        service = ServiceArguments(
+            model=model, state=state, follow=follow, scaling=scaling, engine=options
+        )
+        serve_on(cluster, service, endpoint, detach)
+        return
+    from tokenmill_jobs.serve_job import running_service, serve_until_stopped
+
     with Launcher() as launcher:
         serve_until_stopped(
             running_service(launcher, model, endpoint, scaling, options, follow, state)
@@ -147,6 +163,9 @@ def promote(
     tolerance: Tolerance = 0,
     judge: Judge = None,
     judge_key: JudgeKey = None,
+    kind: TaskKind = None,
+    device: Device = None,
+    tensor_parallel: TensorParallel = 1,
     url: Url = _LOCAL_SERVICE,
     admin_key: AdminKey = None,
     as_json: Json = False,
@@ -157,14 +176,22 @@ def promote(
     from tokenmill_jobs.console import print_result
 
     if gate:
+        from tokenmill.engine.options import EngineOptions
         from tokenmill.evaluation.settings import Settings
         from tokenmill_jobs.compare_job import promote_through_gate
         from tokenmill_jobs.eval_job import Exam
 
-        exam = Exam(gate, checked(Settings, limit=limit), judge=judge, judge_key=judge_key)
+        engine = checked(EngineOptions, device=device, tensor_parallel=tensor_parallel)
+        exam = Exam(
+            gate,
+            checked(Settings, limit=limit, kind=kind),
+            engine,
+            judge=judge,
+            judge_key=judge_key,
+        )
         promote_through_gate(model, exam, tolerance, url, admin_key, as_json)
-    elif limit or tolerance or judge:
-        raise UserError("--limit, --tolerance and --judge belong to a gate: add --gate FILE")
+    elif limit or tolerance or judge or kind or device or tensor_parallel > 1:
+        raise UserError("those options belong to a gate: add --gate FILE")
     else:
         print_result(send_order(url, admin_key, "promote", model=portable_name(model)), as_json)
 

@@ -1,11 +1,14 @@
 """The verbs that say what a run will cost, and how good a model is."""
 
+import logging
 from typing import Annotated
 
 from typer import Argument, Option
 
 from tokenmill.errors import UserError, checked
 from tokenmill_jobs.commands.arguments import (
+    Cluster,
+    Detach,
     Device,
     Json,
     Judge,
@@ -14,11 +17,14 @@ from tokenmill_jobs.commands.arguments import (
     Limit,
     Overrides,
     Quantize,
+    TaskKind,
     TensorParallel,
     Tolerance,
+    is_for_cluster,
 )
 
-Kind = Annotated[str | None, Option(help="The kind of task, if a file's fields mislead.")]
+log = logging.getLogger(__name__)
+
 Shots = Annotated[int, Option(help="Show each file's first rows as examples, and skip them.")]
 Chat = Annotated[bool | None, Option(help="Put questions as chats. By default, to an assistant.")]
 MaxTokens = Annotated[int | None, Option(help="Of a reply. By default, as suits the task.")]
@@ -75,7 +81,7 @@ def evaluate(
     files: Annotated[list[str], Argument(help="Tasks: files, folders or globs.")],
     limit: Limit = None,
     out: Annotated[str | None, Option(help="For the results. By default, under evals/.")] = None,
-    kind: Kind = None,
+    kind: TaskKind = None,
     shots: Shots = 0,
     chat: Chat = None,
     max_tokens: MaxTokens = None,
@@ -95,9 +101,12 @@ def evaluate(
     kv_dtype: KvDtype = None,
     device: Device = None,
     tensor_parallel: TensorParallel = 1,
+    cluster: Cluster = None,
+    detach: Detach = False,
     as_json: Json = False,
 ) -> None:
     """Score a model on tasks. Each file's fields tell its kind."""
+    given = dict(locals())
     from tokenmill.engine.options import EngineOptions
     from tokenmill.evaluation.settings import Settings
     from tokenmill_jobs.eval_job import Exam, evaluate_run, print_scores
@@ -109,6 +118,15 @@ def evaluate(
     exam = Exam(files, settings, engine, api_key, judge, judge_key, shards or [], scan_tokens)
     if each_checkpoint and out:
         raise UserError("--each-checkpoint writes into the run's folder: drop --out")
+    if is_for_cluster(cluster, detach):
+        from tokenmill_jobs.cluster.submission import check_spelling, run_on
+
+        if api_key or judge_key:
+            log.warning("Keys are not sent to a cluster: the job reads its own environment's")
+        check_spelling([*files, *(shards or [])])
+        stays_here = {"cluster": None, "detach": False, "api_key": None, "judge_key": None}
+        run_on(cluster, "eval", given | stays_here, None, detach)
+        return
     report = evaluate_run(model, exam) if each_checkpoint else exam.sit(model, out).report()
     print_scores(report, as_json)
 
@@ -119,7 +137,7 @@ def compare(
     files: Annotated[list[str] | None, Argument(help="Tasks, for a MODEL or a URL.")] = None,
     tolerance: Tolerance = 0,
     limit: Limit = None,
-    kind: Kind = None,
+    kind: TaskKind = None,
     shots: Shots = 0,
     chat: Chat = None,
     max_tokens: MaxTokens = None,

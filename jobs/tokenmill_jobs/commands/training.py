@@ -10,12 +10,15 @@ from typer import Option
 from tokenmill.errors import UserError
 from tokenmill_jobs.commands.arguments import (
     ApiKeys,
+    Cluster,
     ConfigName,
+    Detach,
     Host,
     Json,
     Overrides,
     Port,
     given_keys,
+    is_for_cluster,
 )
 
 
@@ -34,31 +37,45 @@ def run(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     api_keys: ApiKeys = None,
+    cluster: Cluster = None,
+    detach: Detach = False,
     as_json: Json = False,
 ) -> None:
     """Run a recipe from text to a model, skipping stages whose inputs are unchanged."""
+    from tokenmill_jobs.cluster.recipes import submit_training
     from tokenmill_jobs.config_files import load_config
     from tokenmill_jobs.console import print_result
     from tokenmill_jobs.endpoint import Endpoint
     from tokenmill_jobs.launcher import Launcher
     from tokenmill_jobs.recipe import run_recipe
-    from tokenmill_jobs.serve_job import running_service, serve_until_stopped
 
     config, endpoint = (
         load_config(recipe, overrides or []),
         Endpoint(host, port, given_keys(api_keys)),
     )
+    if is_for_cluster(cluster, detach):
+        submit_training(cluster, "run", config, detach, as_json, endpoint if serve else None)
+        return
     if serve:
         endpoint.check()
     with Launcher() as launcher:
         print_result({"checkpoint": str(run_recipe(launcher, config))}, as_json)
         if serve:
+            from tokenmill_jobs.serve_job import running_service, serve_until_stopped
+
             serve_until_stopped(running_service(launcher, config.run.dir, endpoint))
 
 
-def train(config: ConfigName, overrides: Overrides = None, as_json: Json = False) -> None:
+def train(
+    config: ConfigName,
+    overrides: Overrides = None,
+    cluster: Cluster = None,
+    detach: Detach = False,
+    as_json: Json = False,
+) -> None:
     """Train on shards. The same command resumes."""
     from tokenmill.training.plan import plan_run
+    from tokenmill_jobs.cluster.recipes import submit_training
     from tokenmill_jobs.config_files import load_config
     from tokenmill_jobs.console import print_result
     from tokenmill_jobs.launcher import Launcher
@@ -66,6 +83,9 @@ def train(config: ConfigName, overrides: Overrides = None, as_json: Json = False
 
     if (settings := load_config(config, overrides or [])).stages:
         raise UserError(f"{config} has stages: use `tokenmill run`")
+    if is_for_cluster(cluster, detach):
+        submit_training(cluster, "train", settings, detach, as_json)
+        return
     plan = plan_run(settings)
     with Launcher() as launcher:
         print_result({"checkpoint": str(run_training(launcher, plan))}, as_json)

@@ -42,6 +42,8 @@ def feedback(
         read_tasks(prompts, Settings(kind="replies", limit=limit)),
     )
     questions = [question for task in tasks for question in task.items]
+    if any(question.tools for question in questions):
+        raise UserError("feedback is on text, and these prompts offer tools: leave those rows out")
     engine = checked(EngineOptions, quantize=quantize, device=device)
     author = open_subject(model, engine, api_key)
     critic = open_subject(judge, engine, judge_key) if judge else author

@@ -13,8 +13,7 @@ CARD = "README.md"
 
 
 def model_card(own: Ancestor) -> str:
-    init = own.manifest.config["model"]["init"]
-    steps = [*reversed(lineage(Location.of(init)) if init else []), own]
+    steps = lineage(*own)[::-1]
     origin = steps[0].manifest.config["model"]["init"]
     header: dict[str, Any] = {"library_name": "transformers", "tags": ["tokenmill"]}
     if origin and re.fullmatch(r"\w[\w.-]*/[\w.@-]+", origin):

@@ -1,6 +1,7 @@
 """Finds the model folder that a user means, and reads its small files."""
 
 import hashlib
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from tokenmill.text.tokenizer import FILES as TOKENIZER_FILES
 from tokenmill.text.tokenizer import Tokenizer
 
 ADAPTER_CONFIG = "adapter_config.json"
+_SAMPLED_TENSORS = 96
 _SMALL_FILES = ["config.json", ADAPTER_CONFIG, "generation_config.json", *TOKENIZER_FILES]
 _WEIGHT_FILES = ["adapter_model.safetensors", "model*.safetensors", "model.safetensors.index.json"]
 
@@ -135,11 +137,25 @@ class ModelFolder:
         return fingerprint(contents, self.tokenizer.chat_template, sorted(self.stop_tokens))
 
     def weights_fingerprint(self) -> str:
-        """From pages spread over each file, so it is quick at any size."""
-        digest = hashlib.sha256()
+        """From pages spread over each file, so it is quick at any size. Then from some of each
+        file's tensors, because pages can all miss the few that an adapter changed."""
+        pages, tensors = hashlib.sha256(), hashlib.sha256()
         for info in self.location.listing():
             if info.extension == "safetensors":
                 with self.location.filesystem.open_input_file(info.path) as file:
                     for offset in range(0, info.size, info.size // 16 + 1):
-                        digest.update(file.read_at(4096, offset))
-        return digest.hexdigest()[:32]
+                        pages.update(file.read_at(4096, offset))
+                    for offset in _some_tensor_starts(file):
+                        tensors.update(file.read_at(256, offset))
+        return pages.hexdigest()[:32] + tensors.hexdigest()[:16]
+
+
+def _some_tensor_starts(file: Any) -> list[int]:
+    """None in a damaged file, which loading will report."""
+    try:
+        size = int.from_bytes(file.read_at(8, 0), "little")
+        header = json.loads(file.read_at(min(size, file.size()), 8))
+        names = sorted(header.keys() - {"__metadata__"}, key=fingerprint)[:_SAMPLED_TENSORS]
+        return [min(8 + size + header[name]["data_offsets"][0], file.size()) for name in names]
+    except (ValueError, LookupError, TypeError, AttributeError, OSError):
+        return []

@@ -1,4 +1,4 @@
-"""The checkpoints that a model came from, as far as they can still be found."""
+"""The checkpoints that a model came from."""
 
 from typing import NamedTuple
 
@@ -16,10 +16,10 @@ class Ancestor(NamedTuple):
         return [data["path"]] if "path" in data else list(data.get("mix", ()))
 
 
-def lineage(folder: Location) -> list[Ancestor]:
+def lineage(folder: Location, manifest: CheckpointManifest | None = None) -> list[Ancestor]:
     """The model's own first. Empty for a model that was trained elsewhere."""
     found: dict[Location, Ancestor] = {}
-    while folder not in found and (manifest := CheckpointManifest.find(folder)):
+    while folder not in found and (manifest := manifest or CheckpointManifest.find(folder)):
         found[folder] = Ancestor(folder, manifest)
-        folder = Location.of(manifest.config["model"]["init"] or folder)
+        folder, manifest = Location.of(manifest.config["model"]["init"] or folder), manifest.parent
     return list(found.values())

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokenmill.checkpoint.folder import ModelFolder
+from tokenmill.checkpoint.manifest import VALUE_HEAD
 from tokenmill.errors import DamagedFile, UserError
 from tokenmill.model.decoder import empty_decoder
 from tokenmill.model.families import family_of
@@ -69,6 +70,11 @@ def read_parameters(model: ModelFolder, stack: Stack = torch.stack) -> Iterator[
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise UserError(f"{model.location}: {tensor.dtype} weights are not supported")
         yield name, tensor
+
+
+def read_value_head(model: ModelFolder) -> Tensor | None:
+    folder = model.location / VALUE_HEAD
+    return StoredTensors(folder, "model")["score.weight"] if folder.is_folder() else None
 
 
 def hollow_stack(experts: list[Tensor]) -> Tensor:

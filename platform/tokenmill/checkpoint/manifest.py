@@ -46,6 +46,7 @@ class CheckpointManifest(Manifest):
     state: dict[str, int | float]  # the objective's and the optimizer's counters
     files: dict[str, int]  # sizes
     origins: list[dict[str, Any]] = Field(default_factory=list)  # the files behind each data set
+    parent: "CheckpointManifest | None" = None  # of `model.init`, which may since have been pruned
 
     def damaged(self, folder: Location) -> list[str]:
         """The files that are missing or cut short."""

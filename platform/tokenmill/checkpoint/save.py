@@ -158,6 +158,7 @@ class Checkpointer:
             state=counters,
             files=file_sizes(folder),  # before the card, which is the user's to edit
             origins=plan.data.origins(),
+            parent=plan.parent,
         )
         (folder / CARD).write(model_card(Ancestor(folder, manifest)).encode(errors="replace"))
         manifest.write(folder)

@@ -1,5 +1,6 @@
 """Makes an engine from a model folder: picks the kernels, and sizes the cache to what is left."""
 
+import gc
 import math
 import sys
 from collections.abc import Mapping, Sequence
@@ -26,6 +27,7 @@ from tokenmill.kernels.interface import BLOCK_TOKENS
 from tokenmill.machine import available_cores, available_memory
 from tokenmill.model.config import ModelConfig
 from tokenmill.model.decoder import Decoder, empty_decoder
+from tokenmill.model.lora import AdapterBank, LowRank
 
 _LEAST_KV_TOKENS = 1024
 _CPU_SHARE, _GPU_SHARE = 0.4, 0.8  # of the memory that the weights leave
@@ -60,6 +62,12 @@ def free_memory(options: EngineOptions) -> float:
     if options.uses_gpu(torch.cuda.device_count()):
         return torch.cuda.mem_get_info()[0] - _GPU_WORKSPACE
     return available_memory() * options.memory_share / options.tensor_parallel
+
+
+def release_memory() -> None:
+    """Of engines that are gone. torch would keep a GPU's, and it would not count as free."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def load_engine(
@@ -103,19 +111,24 @@ def load_engine(
 def engine_over(
     config: ModelConfig,
     weights: Mapping[str, Tensor],
+    factors: dict[str, LowRank],
     options: EngineOptions,
     vocabulary: int,
     stop_tokens: frozenset[int],
 ) -> Engine:
-    """For weights in memory. `options` give the device, the threads and the most KV tokens."""
+    """For weights in memory, with the `factors` of the one adapter that `options` may name.
+
+    `options` also give the device, the threads and the most KV tokens.
+    """
     assert options.device and options.threads and options.kv_tokens
+    torch.cuda.empty_cache()
     decoder = empty_decoder(config, kernels_for(options.device, options.threads, None))
     decoder.load_state_dict(weights, assign=True)
-    fitting = _kv_tokens(
-        [decoder.requires_grad_(False)], options.model_copy(update={"kv_tokens": None}), None
-    )
-    blocks = -(-min(options.kv_tokens, fitting) // BLOCK_TOKENS)
-    return Engine(decoder, blocks, options, vocabulary, stop_tokens)
+    if factors:
+        AdapterBank().install(decoder, [factors])
+    unbounded = options.model_copy(update={"kv_tokens": None})
+    tokens = min(options.kv_tokens, _kv_tokens([decoder.requires_grad_(False)], unbounded, None))
+    return Engine(decoder, -(-tokens // BLOCK_TOKENS), options, vocabulary, stop_tokens)
 
 
 def _kv_tokens(decoders: Sequence[Decoder], options: EngineOptions, memory: float | None) -> int:

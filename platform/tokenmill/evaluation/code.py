@@ -3,11 +3,13 @@
 import ast
 import dataclasses
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tokenmill.data.records import BadRow
+from tokenmill.errors import UserError
 from tokenmill.evaluation.fields import Fields, as_text, as_texts, first_of
 from tokenmill.evaluation.questions import Asked, Grade, Question, question_in
 from tokenmill.evaluation.sandbox import MEMORY_BYTES, SECONDS, check_sandbox, failure_of
@@ -15,8 +17,10 @@ from tokenmill.evaluation.subject import Ask, Reply, Subject
 from tokenmill.machine import available_cores, available_memory
 
 TESTS = ("tests", "test", "test_list")
-_FENCED = re.compile(r"```[\w+]*\n(.*?)(?:```|\Z)", re.S)
+_LANGUAGE = re.compile(r"\A[\w+]*\n")
 _NEXT_DEFINITION = ["\nclass ", "\ndef ", "\nif __name__", "\nprint("]
+# An answer's own main block is not run, but the tests' is. We run their cases ourselves.
+_AS_MAIN = '__name__ = "__main__"; __import__("unittest").main = lambda *_, **__: None\n'
 _RUN_TESTS = """
 import unittest as _unittest
 for _name in {names!r}:
@@ -62,11 +66,16 @@ class Code(Asked):
 
     def grade(self, question: Question, reply: Reply) -> Grade:
         opening, tests = question.expected
-        if fenced := _FENCED.search(reply.text):
-            code = f"{opening}\n{fenced[1]}"
+        written, _, after = reply.text.partition("```")
+        if opening and written[:1] in ("\n", " ", "\t") and written.strip():  # it went on with it
+            code = opening + written
         else:
-            code = opening + reply.text if opening else reply.text.strip()
+            code = f"{opening}\n{_LANGUAGE.sub('', after).partition('```')[0] or written.strip()}"
         failure = failure_of(f"{code}\n\n{tests}")
+        if failure is None and failure_of(f"{opening}\n{tests}") is None:
+            raise UserError(
+                f"these tests pass without any answer, so they check nothing:\n{tests[:400]}"
+            )
         return {"correct": failure is None, "failure": failure}
 
     def grade_all(
@@ -89,12 +98,29 @@ def _calling_all(tests: str, entry_point: object) -> str:
     """Tests that were only defined would pass any answer."""
     if not _parses(tests):
         raise BadRow("its tests are not valid Python")
-    body = ast.parse(tests).body
-    defined = [node for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    names = [node.name for node in defined if "test" in node.name.lower()]
-    if entry_point and any(node.name == "check" for node in defined):
-        return f"{tests}\ncheck({as_text(entry_point, 'entry_point')})"
-    is_inert = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom
-    if not names and all(isinstance(node, is_inert) for node in body):
+    tree = ast.parse(tests)
+    if absent := _imported(tree) - sys.stdlib_module_names:
+        raise BadRow(
+            f"its tests import {min(absent)}, and the sandbox has only the standard library"
+        )
+    defined = {n.name: n for n in tree.body if isinstance(n, ast.FunctionDef | ast.ClassDef)}
+    opening = _AS_MAIN if "__name__" in tests or "unittest" in tests else ""
+    if entry_point and "check" in defined:
+        return f"{opening}{tests}\ncheck({as_text(entry_point, 'entry_point')})"
+    names = [name for name, node in defined.items() if _is_test(node)]
+    is_inert = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign
+    if not names and all(isinstance(node, is_inert) for node in tree.body):
         raise BadRow("its tests run nothing: give asserts, test functions, or an entry_point")
-    return tests + _RUN_TESTS.format(names=names) if names else tests
+    return opening + tests + (_RUN_TESTS.format(names=names) if names else "")
+
+
+def _is_test(node: ast.FunctionDef | ast.ClassDef) -> bool:
+    if isinstance(node, ast.ClassDef):
+        return any(getattr(member, "name", "").startswith("test") for member in node.body)
+    return node.name.startswith("test") and not node.args.args
+
+
+def _imported(tree: ast.Module) -> set[str]:
+    names = [a.name for node in ast.walk(tree) if isinstance(node, ast.Import) for a in node.names]
+    names += [node.module or "." for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    return {name.partition(".")[0] for name in names}

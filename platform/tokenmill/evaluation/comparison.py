@@ -10,7 +10,7 @@ from tokenmill.evaluation.tasks import KINDS
 
 _LOWER_IS_BETTER = {"bits_per_byte", "perplexity"}
 _NOT_OF_THE_MODEL = {"judged_rate", "agreement", "kappa"}
-_ROUNDING = 1e-6
+_ROUNDING, _UNJUDGED_SHARE = 1e-6, 0.02
 
 
 def compare_results(
@@ -40,6 +40,13 @@ def _compare(name: str, before: TaskResult, after: TaskResult, tolerance: float)
     headline = next(iter(metrics), "")
     if not headline or (a["kind"] == "rubric" and headline != "score"):
         raise UserError(f"{name} has no row that was scored for both models")
+    pairs = zip(before.rows, after.rows, strict=True)
+    if (lost := sum("score" in x and "score" not in y for x, y in pairs)) > _UNJUDGED_SHARE * a[
+        "rows"
+    ]:
+        raise UserError(
+            f"{name}: the judge gave no verdict on {lost} of B's replies, so B cannot pass"
+        )
     if metrics[headline]["interval"] is None:
         raise UserError(f"{name} has one row, which is too few to compare by")
     sign = -1 if headline in _LOWER_IS_BETTER else 1

@@ -10,7 +10,7 @@ import numpy as np
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.checkpoint.lineage import lineage
 from tokenmill.engine.engine import Engine
-from tokenmill.engine.loading import check_loadable, load_engine
+from tokenmill.engine.loading import check_loadable, load_engine, release_memory
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.relay import Endings
 from tokenmill.engine.request import Score
@@ -19,7 +19,8 @@ from tokenmill.evaluation.asking import Asker
 from tokenmill.evaluation.subject import Advance, Ask, Likelihood, Reply
 
 _AT_ONCE = 1024  # items, so that memory does not grow with the file
-_ENOUGH_KV_TOKENS = {"cpu": 1 << 15, "cuda": 1 << 19}  # more would only cache rows that are done
+# More would only cache rows that are done, and leave no room for a judge.
+_ENOUGH_KV_TOKENS = {"cpu": 1 << 15, "cuda": 1 << 17}
 
 
 class LocalSubject:
@@ -80,6 +81,7 @@ class LocalSubject:
         import torch
 
         device = "cuda" if self._options.uses_gpu(torch.cuda.device_count()) else "cpu"
+        release_memory()
         enough = max(_ENOUGH_KV_TOKENS[device], self.model.config.context)
         return load_engine(self.model, self._options, enough_tokens=enough)
 

@@ -59,7 +59,7 @@ class Needle(Facts):
         self, items: Sequence[Question], shots: Sequence[Question], sitting: Sitting
     ) -> Scored:
         count_tokens = sitting.subject.count_tokens
-        per_sentence = count_tokens(" ".join(_filler(12))) / 12
+        per_sentence = count_tokens(" ".join(_filler(6))) / 6
         own_tokens = {
             text: count_tokens(text) for text in {_needle_and_question(item) for item in items}
         }

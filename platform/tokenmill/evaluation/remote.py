@@ -1,5 +1,7 @@
 """A model behind an OpenAI-compatible URL, as the subject of an evaluation."""
 
+import dataclasses
+import functools
 import itertools
 import json
 import re
@@ -12,7 +14,7 @@ from tokenmill.evaluation.subject import Advance, Ask, Likelihood, Reply, parsed
 from tokenmill.text.messages import Message
 from tokenmill.text.tools import Json
 
-_USERS = 32
+_USERS, _SHORTEST_CUT = 32, 16
 _OPENING = "#\n"
 _TOO_LONG = re.compile(r"context (length|size|window)|the limit (is|of) \d+|too long")
 
@@ -22,14 +24,15 @@ class RemoteSubject:
 
     def __init__(self, url: str, key: str | None) -> None:
         self._api = Api.at(url, key)
-        self.name = self.identity = f"{self._api.base}#{self._api.model}"
+        self.name = f"{self._api.base}#{self._api.model}"
+        self.identity = f"{self.name} {self._api.about.get('version', '')}"
         self.protocol: dict[str, Any] = {}
 
     def likelihoods(
         self, groups: Sequence[tuple[str, Sequence[str]]], greedy: bool, advance: Advance
     ) -> list[list[Likelihood]]:
         async def of_group(session: Session, group: tuple[str, Sequence[str]]) -> list[Likelihood]:
-            return [await _likelihood(session, group[0], ending) for ending in group[1]]
+            return [await _fitted_likelihood(session, group[0], ending) for ending in group[1]]
 
         return self._map(of_group, groups, advance)
 
@@ -41,7 +44,8 @@ class RemoteSubject:
         return [own for (own,) in scored], "each passage after the one before it"
 
     def replies(self, asks: Sequence[Ask], advance: Advance) -> list[Reply]:
-        return self._map(_reply, asks, advance)
+        context = self._api.about.get("max_model_len")
+        return self._map(functools.partial(_fitted_reply, context=context), asks, advance)
 
     def count_tokens(self, text: str) -> int:
         async def count(session: Session, ask: Ask) -> int:
@@ -71,6 +75,27 @@ def _said(text: str) -> list[Message]:
     return [Message("user", text)]
 
 
+def _is_too_long(error: Refused) -> bool:
+    return bool(_TOO_LONG.search(str(error)))
+
+
+async def _fitted_likelihood(session: Session, context: str, ending: str) -> Likelihood:
+    """We have no tokenizer, so a context that is too long is cut until the server takes it."""
+    try:
+        return await _likelihood(session, context, ending)
+    except Refused as error:
+        if not _is_too_long(error) or len(context + ending) < _SHORTEST_CUT:
+            raise
+    if 2 * len(context) > len(ending):
+        found = await _fitted_likelihood(session, context[len(context) // 4 + 1 :], ending)
+        return found._replace(too_long=True)
+    middle = max(ending.find(" ", len(ending) // 2, 3 * len(ending) // 4), len(ending) // 2)
+    first = await _fitted_likelihood(session, context, ending[:middle])
+    rest = await _fitted_likelihood(session, context + ending[:middle], ending[middle:])
+    sums = first.logprob + rest.logprob, first.tokens + rest.tokens
+    return Likelihood(*sums, first.is_greedy and rest.is_greedy, too_long=True)
+
+
 async def _likelihood(session: Session, context: str, ending: str) -> Likelihood:
     start = len(context.rstrip())
     if not start:  # a first token has no score
@@ -91,15 +116,33 @@ async def _likelihood(session: Session, context: str, ending: str) -> Likelihood
     return Likelihood(sum(logprobs), len(own), is_greedy)
 
 
-async def _reply(session: Session, ask: Ask) -> Reply:
+async def _fitted_reply(session: Session, ask: Ask, context: int | None) -> Reply:
+    """As in our own engine, a reply gets the room that its prompt leaves."""
+    if answer := await _answer(session, ask):
+        return _reply(answer)
+    if not (answer := await _answer(session, dataclasses.replace(ask, max_tokens=1))):
+        return Reply("", False, too_long=True)
+    room = context - answer["usage"]["prompt_tokens"] if context else ask.max_tokens
+    shorter = dataclasses.replace(
+        ask, max_tokens=room if 0 < room < ask.max_tokens else ask.max_tokens // 2
+    )
+    return await _fitted_reply(session, shorter, None)
+
+
+async def _answer(session: Session, ask: Ask) -> Any:
+    """None if it does not fit."""
     try:
-        choice = (await session.call(*_request(ask)))["choices"][0]
+        return await session.call(*_request(ask))
     except Refused as error:
-        if _TOO_LONG.search(str(error)):
-            return Reply("", False, too_long=True)
         if "chat template" in str(error):
             raise UserError(f"{error}. For a base model, add --no-chat") from None
-        raise
+        if not _is_too_long(error):
+            raise
+    return None
+
+
+def _reply(answer: Any) -> Reply:
+    choice = answer["choices"][0]
     message = choice.get("message") or {}
     calls = [
         parsed_call(c["function"]["name"], c["function"]["arguments"])

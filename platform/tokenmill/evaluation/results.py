@@ -1,6 +1,7 @@
 """A folder of results: a summary of each task, and a JSON Lines file of its rows."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -24,9 +25,18 @@ class TaskResult:
     rows: list[dict[str, Any]]
 
 
-def claim_results(folder: Location, identity: str) -> None:
-    if (earlier := EvaluationManifest.find(folder)) and earlier.identity != identity:
-        raise UserError(f"{folder} holds the results of {earlier.model}: choose another --out")
+def claim_results(folder: Location, identity: str, tasks: Mapping[str, str]) -> None:
+    """`tasks` are the fingerprints of those that must not replace other rows of the same name."""
+    earlier = EvaluationManifest.find(folder)
+    if earlier and earlier.identity != identity:
+        raise UserError(
+            f"{folder} holds results of other weights ({earlier.model}): choose another --out"
+        )
+    for name, summary in earlier.tasks.items() if earlier else ():
+        if tasks.get(name, summary["fingerprint"]) != summary["fingerprint"]:
+            raise UserError(
+                f"{folder} holds results on other rows of {name}: move it, or see --out"
+            )
     EvaluationManifest.claim(folder)
 
 

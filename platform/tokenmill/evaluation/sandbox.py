@@ -34,10 +34,11 @@ def main():
 main()
 """
 # The kernel's number for each architecture, for clone, and for the other calls that would give a
-# program memory outside its limit: fork, vfork, clone3, memfd_create and shmget.
+# program memory outside its limit: fork, vfork, clone3, memfd_create, shmget, semget, msgget,
+# unshare and mount.
 _SYSTEM_CALLS = {
-    "x86_64": (0xC000003E, 56, (57, 58, 435, 319, 29)),
-    "aarch64": (0xC00000B7, 220, (435, 279, 194)),
+    "x86_64": (0xC000003E, 56, (57, 58, 435, 319, 29, 64, 68, 272, 165)),
+    "aarch64": (0xC00000B7, 220, (435, 279, 194, 190, 186, 97, 40)),
 }
 
 

@@ -18,7 +18,7 @@ from tokenmill.data.records import BadRow, LeftOut, Passage, Record, Unreadable
 from tokenmill.data.sources import Source, find_sources
 from tokenmill.errors import UserError, checked
 from tokenmill.evaluation import answers, code, judging, likelihoods, needles, questions, structure
-from tokenmill.evaluation.fields import Fields, first_of, nested
+from tokenmill.evaluation.fields import Fields
 from tokenmill.evaluation.kind import Kind
 from tokenmill.evaluation.settings import KindName, Settings
 
@@ -38,6 +38,9 @@ KINDS: dict[KindName, Kind[Any]] = {
     "needle": needles.Needle(),
     "replies": questions.Replies(),
 }
+_OF_A_PROMPT = {"id", "name", "category", "source", "system", "history"}.union(
+    *(NAMES[part] for part in ("prompt", "input", "messages"))
+)
 # In order: a field of one of these names decides the kind.
 _TELLING_FIELDS: dict[KindName, Sequence[str]] = {
     "needle": ["needle"],
@@ -143,12 +146,18 @@ def _detect(rows: Sequence[Fields], file: str) -> KindName:
         return "cloze"
     if has(*NAMES["prompt"], *NAMES["messages"], "input"):
         if not has(*answers.ANSWERS):
+            # A field that may be the answer under another name must not be passed over.
+            if others := [name for name in names if name not in _OF_A_PROMPT]:
+                raise UserError(
+                    f"{file} has no answer field, but has {', '.join(others)[:200]}: rename one "
+                    "to answer, or add --kind replies to score only stopping and refusing"
+                )
             return "replies"
-        given = [nested(first_of(row, *answers.ANSWERS, default=0)) for row in rows]
+        given = [answers.answer_in(row) for row in rows if row]
         if any(isinstance(answer, list | dict) for answer in given):
             return "facts"
         return "number" if all(map(answers.is_numeric, given)) else "exact"
-    if has(*NAMES["text"]) and not has(*answers.ANSWERS, "label"):
+    if has(*NAMES["text"]) and not has(*answers.ANSWERS):
         return "text"
     raise UserError(
         f"{file} has the fields of no task: {', '.join(names)[:400]}. Rename them to such as "

@@ -195,8 +195,8 @@ class Stage(Section):
 
     @model_validator(mode="after")
     def _check_start(self) -> Self:
-        if self.model.init:
-            raise ValueError("a stage starts from the one before it: remove model.init")
+        if others := self.model.model_fields_set - {"lora", "rope_theta", "rope_scaling"}:
+            raise ValueError(f"a stage starts from the one before it: remove model.{min(others)}")
         return self
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tokenmill.artifacts import fingerprint
 from tokenmill.checkpoint.adapter_weights import merged
-from tokenmill.checkpoint.load import read_parameters
+from tokenmill.checkpoint.load import read_parameters, read_value_head
 from tokenmill.model.config import ModelConfig
 from tokenmill.model.decoder import Decoder, empty_decoder
 from tokenmill.model.lora import DOWN, UP, adaptable_layers, after_projections, factors_in
@@ -69,6 +69,10 @@ def starting_parameters(plan: Plan) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in planned_parameters(plan).items():
         if plan.init and not name.endswith(_ADDED):
             yield next(given)
+        elif (
+            name == "value_head.weight" and (head := read_value_head(plan.open_init())) is not None
+        ):
+            yield name, head
         elif parameter.ndim == 1:
             yield name, torch.ones(parameter.shape)
         elif re.search(rf"(\.output|\.down|head|{UP})(\.weight)?$", name):
@@ -87,10 +91,9 @@ def frozen_parameters(plan: Plan) -> Iterator[tuple[str, Tensor]]:
 
 
 def whole_model(
-    plan: Plan, trained: Iterable[tuple[str, Tensor]], beside: dict[str, Tensor] | None = None
+    plan: Plan, trained: Iterable[tuple[str, Tensor]], beside: dict[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """The stock model's parameters, with any adapter merged. Copies of ours alone go `beside`."""
-    beside = {} if beside is None else beside
     for name, tensor in trained:
         if name.endswith(_ADDED):
             beside[name] = tensor.to("cpu", copy=True)

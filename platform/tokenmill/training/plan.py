@@ -49,6 +49,7 @@ class Plan:
     lora: LoraSection | None
     init: str | None
     init_fingerprint: str | None
+    parent: CheckpointManifest | None
     stop_tokens: list[int]
     train: TrainSection
     reward: "Reward | None"
@@ -124,6 +125,7 @@ def plan_run(config: Config) -> Plan:
         lora,
         init,
         digest,
+        CheckpointManifest.find(source.location) if source else None,
         sorted(stop_tokens),
         train,
         reward,

@@ -40,6 +40,10 @@ def check_resume(plan: Plan) -> int:
     if point is None:
         return 0
     saved, now = point[1], plan.resolved_config()
+    # Earlier checkpoints have no LoRA, and only the first half of a fingerprint.
+    model = saved.config["model"] = {"lora": None} | saved.config["model"]
+    if (plan.init_fingerprint or "")[:32] == model.get("init_fingerprint"):
+        model["init_fingerprint"] = plan.init_fingerprint
 
     def differences(section: str, keys: set[str]) -> list[str]:
         before, after = saved.config[section], now[section]

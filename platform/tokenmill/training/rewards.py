@@ -30,7 +30,7 @@ class Reward:
     function: tuple[str, str, str] | None = None  # its file, name and source, which workers get
 
     @staticmethod
-    def named(name: str | None, tokenizer: Tokenizer) -> "Reward":
+    def named(name: str | None, tokenizer: Tokenizer | None) -> "Reward":
         if name is None:
             raise UserError(
                 f"train.reward: required. Give a reward model, FILE.py:NAME or {BY_SCORER}"
@@ -48,7 +48,7 @@ class Reward:
         manifest = CheckpointManifest.find(model.location)
         if not manifest or manifest.config["train"]["objective"] != "reward":
             raise UserError(f"train.reward: {name} was not trained with train.objective=reward")
-        own = model.tokenizer
+        own, tokenizer = model.tokenizer, tokenizer or model.tokenizer
         if not own.same_ids_as(tokenizer) or own.chat_template != tokenizer.chat_template:
             raise UserError(f"train.reward: {name} needs the tokenizer and template of model.init")
         return Reward(model.fingerprint(), model.source)

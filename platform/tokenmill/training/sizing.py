@@ -1,14 +1,16 @@
 """The size dial: a shape from one number, and a budget, batch and rates from a shape."""
 
 import math
+import sys
 from typing import Any, NamedTuple
 
 from tokenmill.model.config import ModelConfig
-from tokenmill.training.config import ModelSection, TrainSection
+from tokenmill.training.config import ON_POLICY, ModelSection, TrainSection
 
 TOKENS_PER_PARAMETER = 20
 _TUNING_RATES = {"sft": 0.06, "reward": 0.03, "dpo": 0.006, "ppo": 0.006, "grpo": 0.006}
 _LORA_FACTOR = 10
+_LONGEST_EXAMPLE = 8192  # so that one stray document does not size every micro-batch
 
 
 def _power_of_two(near: float, least: int, most: int) -> int:
@@ -84,7 +86,11 @@ def derive_tuning(
     muon = train.optimizer == "muon" and "optimizer" in train.model_fields_set
     rate = train.learning_rate or (1e-3 if muon else usual)
     return train.with_defaults(
-        sequence_length=min(examples.longest, model.context),
+        sequence_length=min(
+            examples.longest,
+            model.context,
+            sys.maxsize if objective in ON_POLICY else _LONGEST_EXAMPLE,
+        ),
         batch_size=batch_size,
         steps=steps,
         optimizer="adamw",

@@ -41,7 +41,6 @@ class Trainer:
         prepare_blocks(self.model.decoder, plan.train, execution)
         self.guard = SpikeGuard(plan.train)
         self.steps = self._samples = 0
-        self._objective.prepare(self.model)
         self._restore()
         self._reader = ThreadPoolExecutor(1, "data")
         self._next_batches = self._read_ahead()
@@ -148,12 +147,14 @@ class Trainer:
         # Rank 0 decides, in case the ranks' views of the storage differ.
         point = self._ranks.gather(plan.resume_point() if self._ranks.rank == 0 else None)[0]
         if point is not None:
-            folder, manifest = point
-            stored, state = StoredTensors(folder / TRAINING_STATE, "state"), manifest.state
-            self.model.load_state(lambda name, kind: stored[f"{name}/{kind}"])
-            self.model.load_weights(frozen_parameters(plan))
-            self.steps, self._samples = manifest.step, int(state["samples"])
-            self.model.optimizer.updates = int(state["updates"])
-            self.guard = SpikeGuard(plan.train, state["usual_norm"], int(state["skipped_in_a_row"]))
-        else:
+            self.steps, self._samples = point[1].step, int(point[1].state["samples"])
+        left = (plan.last_step - self.steps) * plan.train.batch_size
+        self._objective.prepare(self.model, range(self._samples, self._samples + left))
+        if point is None:
             self.model.load_weights(starting_parameters(plan))
+            return
+        stored, state = StoredTensors(point[0] / TRAINING_STATE, "state"), point[1].state
+        self.model.load_state(lambda name, kind: stored[f"{name}/{kind}"])
+        self.model.load_weights(frozen_parameters(plan))
+        self.model.optimizer.updates = int(state["updates"])
+        self.guard = SpikeGuard(plan.train, state["usual_norm"], int(state["skipped_in_a_row"]))

@@ -37,7 +37,10 @@ def read_mixture(section: DataSection, objective: str) -> Mixture:
                 f"{folder} holds preference pairs, and {objective} would learn the rejected "
                 "answers too. Build the others as chats, with --map completion=chosen"
             )
-    if objective == "sft" and not any(one.manifest.has_chats for one in mixture.sets):
+    of_chats = [one for one in mixture.sets if one.manifest.has_chats and objective != "pretrain"]
+    if len(of_chats) > 1 and len({one.load_tokenizer().chat_template for one in of_chats}) > 1:
+        raise UserError(f"the chats in {mixture} have several templates: build them with one model")
+    if objective == "sft" and not of_chats:
         raise UserError(f"{mixture} holds text and no chats: use the `continue` config")
     return mixture
 

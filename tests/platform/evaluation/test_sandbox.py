@@ -15,6 +15,7 @@ FUNCTION = {
     "test": "def check(f):\n    assert f(2) == 4",
     "entry_point": "double",
 }
+MAIN = "def run_test(x): assert double(x) == 4\nif __name__ == '__main__': run_test(2)"
 CASE = (
     "import unittest\nclass Tests(unittest.TestCase):\n def test_it(s): s.assertEqual(double(2), 4)"
 )
@@ -55,6 +56,8 @@ def test_it_has_no_time_to_spare_and_reaches_nothing_of_ours(tmp_path, monkeypat
     ("row", "reply"),
     [
         (FUNCTION, "    return {} * x"),
+        (FUNCTION, "    return {} * x\n```\nThat is all."),
+        ({"prompt": "?", "tests": MAIN}, "double = lambda x: {} * x"),
         (FUNCTION, "Here:\n```python\ndef double(x):\n    return {} * x\n```\nDone."),
         ({"text": "Double.", "test_list": ["assert double(2) == 4"]}, "double = lambda x: {} * x"),
         (
@@ -68,6 +71,13 @@ def test_right_code_passes_and_wrong_code_fails(row, reply):
     replies = [Reply(reply.format(factor), True) for factor in (2, 3)]
     grades = KINDS["code"].grade_all([*KINDS["code"].read(row)] * 2, replies, None)
     assert [grade["correct"] for grade in grades] == [True, False]
+
+
+@needs_sandbox
+def test_tests_that_pass_anything_are_refused():
+    (question,) = KINDS["code"].read({"prompt": "?", "tests": "if 0: assert f()"})
+    with pytest.raises(UserError, match="check nothing"):
+        KINDS["code"].grade(question, Reply("x = 1", True))
 
 
 def test_without_a_sandbox_code_is_refused(monkeypatch):

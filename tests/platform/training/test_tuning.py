@@ -84,7 +84,9 @@ def test_the_reference_is_computed_once(one, tuning, tmp_path):
 
     plan = tuning_plan(tmp_path, "dpo", tuning / "llama", tuning / "pairs", **QUICK)
     one.train(plan, stop_at=1)
-    one.train(plan, prepare=forbid)
+    one.train(plan, stop_at=2, prepare=forbid)
+    longer = QUICK | {"steps": 5, "batch_size": 2}  # which reads samples that it did not plan on
+    one.train(tuning_plan(tmp_path, "dpo", tuning / "llama", tuning / "pairs", **longer))
     assert read_metrics(tmp_path)[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
@@ -104,6 +106,8 @@ def test_peft_loads_the_adapter_and_gives_the_checkpoints_logits(
     adapted = peft.PeftModel.from_pretrained(base, str(folder / "adapter"))(tokens).logits
     assert_close(load_stock(folder)(tokens).logits, adapted, atol=1e-4, rtol=0)
     assert (adapted - before).abs().max() > 0.1
+    saved = ModelFolder.open(str(folder)).weights_fingerprint()
+    assert saved[32:] != plan.init_fingerprint[32:]
     trained = sum(p.numel() for p in planned_parameters(plan).values() if p.requires_grad)
     assert Job(plan.model, plan.train, plan.lora, 0).trained_parameters == trained
 
@@ -158,7 +162,7 @@ def test_lora_refuses_to_teach_a_token_that_the_head_cannot_tell_apart(
         ("sft", "chats", {"beta": 0.2}, "beta does nothing"),
         ("sft", "chats", {"lora": {"targets": "up"}}, "not among query"),
         ("ppo", "chats.jsonl", {}, "train.reward: required"),
-        ("grpo", "pairs.jsonl", {"reward": "eval"}, "no reward of its own"),
+        ("grpo", "pairs.jsonl", {"reward": "eval"}, "no answer field"),
         ("grpo", "chats.jsonl", {"reward": "none.py:f"}, "there is no"),
     ],
 )

@@ -56,8 +56,8 @@ class Objective(ABC, Generic[Batch]):
     def progress(self, samples_seen: int) -> dict[str, Any]:
         """With `epoch`."""
 
-    def prepare(self, model: "ZeroModel") -> None:
-        """Called before the run's weights are loaded, so it may load others."""
+    def prepare(self, model: "ZeroModel", samples: range) -> None:
+        """With those still to come. The run's weights are loaded later, so it may load others."""
 
     def module(self, decoder: Decoder) -> nn.Module:
         return _Summing(decoder, self)

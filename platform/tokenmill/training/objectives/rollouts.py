@@ -15,16 +15,19 @@ from tokenmill.engine.request import SamplingParams
 from tokenmill.errors import UserError
 from tokenmill.evaluation.asking import Answer, Asker
 from tokenmill.evaluation.subject import Reply
+from tokenmill.model.lora import LowRank, factors_in
 from tokenmill.training.execution import Execution
 from tokenmill.training.objectives.frozen import load_frozen
 from tokenmill.training.objectives.sequences import Reading
-from tokenmill.training.parameters import whole_model
+from tokenmill.training.parameters import frozen_parameters
 from tokenmill.training.plan import Plan
 from tokenmill.training.prompts import Prompt
 from tokenmill.training.ranks import Ranks
 
 if TYPE_CHECKING:
     from tokenmill.training.zero import ZeroModel
+
+_TRAINED = "trained"  # LoRA's factors stay apart, as merging in bf16 would round them away
 
 
 class Rollout(NamedTuple):
@@ -38,6 +41,10 @@ class Rollouts:
         assert plan.reward
         self._plan, self._execution, self._ranks = plan, execution, ranks
         self._tokenizer, self._reward = plan.data.load_tokenizer(), plan.reward
+        self._dtype = torch.bfloat16 if execution.bf16 else torch.float32
+        # A CPU's engine computes in fp32, whatever type the weights have.
+        frozen = frozen_parameters(plan)
+        self._frozen = {n: own.to(self._dtype) if execution.gpu else own for n, own in frozen}
         if self._reward.model:
             judge = ModelFolder.open(self._reward.model)
             self._reward_model = load_frozen(judge, judge.config, ranks.device, execution.bf16)
@@ -64,21 +71,28 @@ class Rollouts:
     ) -> tuple[list[Example], list[Reply]]:
         """The engine lasts only this long, so that its memory is free for the update."""
         plan, length = self._plan, self._plan.train.reply_tokens
-        dtype = torch.bfloat16 if self._execution.bf16 else torch.float32
-        weights = {name: own.to("cpu", dtype) for name, own in whole_model(plan, model.masters())}
+        trained = {name: own.to("cpu", self._dtype) for name, own in model.masters()}
         if not prompts:
             return [], []
         options = EngineOptions(
             device="cuda" if self._execution.gpu else "cpu",
             threads=torch.get_num_threads(),
+            adapters={_TRAINED: ""},
             kv_tokens=sum(len(prompt.ids) + count * (length + 64) for _, prompt in prompts),
         )
         vocabulary = min(self._tokenizer.vocab_size, plan.model.vocab_size)
-        engine = engine_over(plan.model, weights, options, vocabulary, frozenset(plan.stop_tokens))
+        scale = plan.lora.alpha / plan.lora.rank if plan.lora else 0
+        factors = {
+            name: LowRank(down, scale * up) for name, (down, up) in factors_in(trained).items()
+        }
+        weights = self._frozen or {n: own for n, own in trained.items() if "value_head" not in n}
+        engine = engine_over(
+            plan.model, weights, factors, options, vocabulary, frozenset(plan.stop_tokens)
+        )
         answers = []
         for key, prompt in prompts:
             seed = int(fingerprint(plan.train.seed, key), 16)
-            params = SamplingParams(max_tokens=length, n=count, seed=seed)
+            params = SamplingParams(max_tokens=length, n=count, seed=seed, adapter=_TRAINED)
             for request in engine.requests(prompt.ids.tolist(), params):
                 answers.append(Answer.of(request, self._tokenizer, bool(prompt.question.tools)))
         replies, examples = Asker.finish(engine, answers), []

@@ -101,11 +101,10 @@ class RewardModelling(_OfShards):
 class Dpo(_OfShards):
     divisors: ClassVar = dict.fromkeys(["loss", "margin", "accuracy", "chosen_reward"], "groups")
 
-    def prepare(self, model: "ZeroModel") -> None:
+    def prepare(self, model: "ZeroModel", samples: range) -> None:
         """The run starts as its own reference, so no second model is ever held."""
         self._references = known = References(self.plan, self.execution, self.ranks)
-        used = self._keys(range(self.plan.last_step * self.train.batch_size))
-        if not (keys := sorted({*used, *self._held_out()} - known.logprobs.keys())):
+        if not (keys := sorted({*self._keys(samples), *self._held_out()} - known.logprobs.keys())):
             return
         model.load_weights(starting_parameters(self.plan))
         for start in range(0, len(keys), size := _REFERENCES_AT_ONCE * self.ranks.world):

@@ -1,0 +1,1 @@
+"""Work on a Ray cluster that is reached through its Jobs API."""
