@@ -71,7 +71,7 @@ export class Chart {
     const grid = { stroke: colour("--grid"), width: 1 };
     const tint = (run, opacity) => colour(`--run-${run.colour}`, opacity);
     const series = ({ run }, number) => {
-      const edge = { stroke: tint(run, isScore ? 0 : 0.22), width: 1, spanGaps: true, points: { show: false } };
+      const edge = { stroke: tint(run, isScore ? 0 : 0.26), width: 1, spanGaps: true, points: { show: false } };
       const isSparse = () => this.#lines[number].steps.length <= FEW_POINTS;
       const points = { show: isSparse, size: 4, fill: tint(run) };
       return [edge, { ...edge }, { stroke: tint(run), width: 1.6, spanGaps: true, pxAlign: 0, points }];

@@ -42,8 +42,8 @@ export function drawCharts(runs, settings, zoom, onZoom) {
       if (grid.children[place] !== element) grid.insertBefore(element, grid.children[place] ?? null);
     });
   }
-  const span = zoom ?? [0, Math.max(1, ...runs.map((run) => run.lastStep))];
   for (const { id, section, title, curves } of ordered) {
+    const span = zoom ?? [0, Math.max(1, ...curves.map(({ run, steps }) => Math.max(run.lastStep, steps.at(-1))))];
     const isScore = section === "evaluations";
     const smoothing = isScore || NOISELESS.includes(stem(title)) ? 0 : settings.smoothing;
     charts.get(id).draw(curves, { ...settings, span, smoothing, isScore });

@@ -42,10 +42,10 @@ export function ticks(least, most, count, isLog) {
     const first = Math.ceil(low / step);
     return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, n) => (first + n) * step);
   };
-  if (isLog && most / least > 10) {
+  if (isLog && most / least > 8) {
     const [low, high] = [Math.log10(least), Math.log10(most)];
     if (high - low > 2.5) return multiples(low, high, Math.ceil((high - low) / count)).map((p) => 10 ** p);
-    const all = multiples(low - 1, high, 1).flatMap((p) => (count > 6 ? [1, 2, 5] : [1, 3]).map((m) => m * 10 ** p));
+    const all = multiples(low - 1, high, 1).flatMap((p) => (count / (high - low) > 2.5 ? [1, 2, 5] : [1, 3]).map((m) => m * 10 ** p));
     return all.filter((tick) => tick >= least && tick <= most);
   }
   const rough = (most - least) / count;
