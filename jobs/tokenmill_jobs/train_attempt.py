@@ -14,12 +14,14 @@ from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
 from tokenmill.errors import UserError
+from tokenmill.tracking.wandb_link import WandbLink, wandb_link
 from tokenmill.training.plan import Plan
 from tokenmill.training.resume import check_resume
 from tokenmill_jobs.console import progress_bar
 from tokenmill_jobs.crew import Crew
 from tokenmill_jobs.launcher import interrupt, on_stop_signals
 from tokenmill_jobs.mailbox import new_mailbox
+from tokenmill_jobs.train_gauges import TrainGauges
 from tokenmill_jobs.train_worker import FileRendezvous, run_worker
 
 log = logging.getLogger(__name__)
@@ -45,9 +47,14 @@ class Attempt:
         self._stepping = False
         self._looks_with_room = 0
         self._validation = ""
+        self._gauges = TrainGauges(plan, step)
 
     def run(self, embedded: bool) -> BaseException | None:
         """Returns the failure, if a worker or its node had one."""
+        with wandb_link(self._plan) as wandb:
+            return self._run(embedded, wandb)
+
+    def _run(self, embedded: bool, wandb: WandbLink) -> BaseException | None:
         mailbox = new_mailbox()
         with progress_bar("Training", self._plan.last_step, self._first_step) as show:
             fitting = _in_background(self._trainer(mailbox, embedded).fit)
@@ -57,7 +64,8 @@ class Attempt:
                     done = not wait([fitting], timeout=0.25).not_done
                     stop = self._signal is not None or self._can_grow()
                     for event in ray.get(mailbox.collect.remote(stop)):
-                        self._handle(event, show)
+                        self._handle(event, show, wandb)
+                    self._gauges.publish()
         ray.kill(mailbox)
         (self._plan.folder / ".ray").delete()
         if self._signal is not None:
@@ -104,13 +112,18 @@ class Attempt:
             log.info("Saving a checkpoint. Press Ctrl-C again to stop without it")
         self._signal = number
 
-    def _handle(self, event: dict[str, Any], show: Callable[[int, str], None]) -> None:
+    def _handle(
+        self, event: dict[str, Any], show: Callable[[int, str], None], wandb: WandbLink
+    ) -> None:
         if "error" in event:
+            self._gauges.publish()  # the rows that led to it
             raise UserError(event["error"])
         if "log" in event:
             log.log(event["log"][0], "%s", event["log"][1])
             return
         row = event["row"]
+        wandb.log(row)
+        self._gauges.record(row)
         if not self._stepping:
             self._stepping = True
             device = "GPU" if self._crew.gpu else "CPU"

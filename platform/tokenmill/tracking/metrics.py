@@ -12,7 +12,8 @@ METRICS = "metrics.jsonl"
 
 
 def read_metrics(run: Location) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (run / METRICS).read().splitlines()]
+    """In a live run, the last line may be half written."""
+    return [json.loads(line) for line in (run / METRICS).read().split(b"\n")[:-1]]
 
 
 class MetricsFile:

@@ -1,10 +1,9 @@
-"""Sends each step's metrics everywhere they go."""
+"""The workers' record of a run. wandb and Prometheus get theirs from the driver."""
 
 from typing import Any, Self
 
 from tokenmill.checkpoint.manifest import RunManifest
 from tokenmill.tracking.metrics import MetricsFile
-from tokenmill.tracking.wandb_run import WandbRun
 from tokenmill.training.plan import Plan
 
 
@@ -15,13 +14,10 @@ class Tracker:
         if active:
             RunManifest().write(plan.folder)
         self._file = MetricsFile(plan.folder, resumed_step) if active else None
-        self._wandb = WandbRun(plan) if active and plan.run.wandb != "disabled" else None
 
     def log(self, row: dict[str, Any]) -> None:
         if self._file:
             self._file.append(row)
-        if self._wandb:
-            self._wandb.log(row)
 
     def upload(self) -> None:
         if self._file:
@@ -31,6 +27,4 @@ class Tracker:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._wandb:
-            self._wandb.finish()
         self.upload()

@@ -41,9 +41,9 @@ def train(plan: Plan, execution: Execution, supervise: Supervisor = lambda row: 
             if due:
                 row["samples"] = trainer.sample()
             tracker.log(row)
+            order = supervise(row)
             trainer.guard.check(step, row.get("skipped"))
 
-            order = supervise(row)
             if last or checkpointer.failed:
                 order = "stop"
             votes = ranks.sum({wish: torch.tensor(order == wish) for wish in ("save", "stop")})

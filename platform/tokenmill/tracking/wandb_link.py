@@ -1,0 +1,115 @@
+"""The driver's end of wandb. Another process does the work, so an outage holds up nothing here."""
+
+import contextlib
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from tokenmill.storage import Location
+
+if TYPE_CHECKING:
+    from tokenmill.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+SECONDS_TO_FINISH, SECONDS_TO_STOP = 20, 5
+_links: dict[Location, "WandbLink"] = {}
+
+
+@contextlib.contextmanager
+def wandb_link(plan: "Plan") -> Iterator["WandbLink"]:
+    """Within this, the run's checkpoints and evaluations reach wandb as they appear.
+
+    Nested uses share one link, because two writers would corrupt a wandb run.
+    """
+    if plan.folder in _links:
+        yield _links[plan.folder]
+        return
+    link, ended_well = _links.setdefault(plan.folder, WandbLink(plan)), False
+    try:
+        yield link
+        ended_well = True
+    finally:
+        _links.pop(plan.folder).close(ended_well)
+
+
+class WandbLink:
+    """Rows go through a file: a pipe would fill up, and a queue would grow in memory."""
+
+    def __init__(self, plan: "Plan") -> None:
+        self._plan, self._writer = plan, None
+        if plan.run.wandb == "disabled":
+            return
+        try:
+            self._writer = self._start()
+        except OSError as error:
+            log.warning("wandb will not record this run: %s", error)
+
+    def log(self, row: dict[str, Any]) -> None:
+        if self._writer:
+            with contextlib.suppress(OSError):  # the disk is full
+                self._spool.write(json.dumps(row).encode() + b"\n")
+
+    def close(self, ended_well: bool) -> None:
+        if not (writer := self._writer):
+            return
+        assert writer.stdin
+        try:
+            with contextlib.suppress(BrokenPipeError), writer.stdin:
+                writer.stdin.write(b"well" if ended_well else b"")
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                writer.wait(SECONDS_TO_FINISH if ended_well else SECONDS_TO_STOP)
+        finally:
+            if writer.poll() is None:
+                _kill_with_descendants(writer)
+            self._relay.join(1)
+            self._spool.close()
+        if writer.returncode:
+            log.warning("wandb may lack a part of this run. The same command sends the rest")
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        plan = self._plan
+        descriptor, spool = tempfile.mkstemp(prefix="tokenmill-wandb-")  # the writer unlinks it
+        self._spool = os.fdopen(descriptor, "wb", buffering=0)
+        order = {
+            "folder": str(plan.folder),
+            "mode": plan.run.wandb,
+            "project": plan.run.wandb_project,
+            "config": plan.resolved_config() | {"eval": plan.eval.model_dump(mode="json")},
+        }
+        self._spool.write(json.dumps(order).encode() + b"\n")
+        writer = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tokenmill.tracking.wandb_writer", spool],
+            stdin=subprocess.PIPE,  # it closes when we end, even by SIGKILL
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"WANDB_ERROR_REPORTING": "false"},
+            start_new_session=True,  # Ctrl-C must not end it before the last checkpoint
+        )
+        self._relay = threading.Thread(target=_relay_warnings, args=[writer], daemon=True)
+        self._relay.start()
+        return writer
+
+
+def _relay_warnings(writer: subprocess.Popen[bytes]) -> None:
+    assert writer.stdout
+    with writer.stdout:
+        for line in writer.stdout:
+            log.warning("%s", line.decode(errors="replace").rstrip())
+
+
+def _kill_with_descendants(writer: subprocess.Popen[bytes]) -> None:
+    """wandb's own service is in another session."""
+    for process in psutil.Process(writer.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    writer.kill()
+    writer.wait()
