@@ -6,6 +6,7 @@ import os
 import secrets
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,6 +38,12 @@ def jobs_cluster(folder, nodes, environment=()):
     own = PRIVATE_ENVIRONMENT | TUNING | {"RAY_AUTH_TOKEN": token, "PATH": path} | dict(environment)
     command = [sys.executable, "-c", _SCRIPT, json.dumps(nodes)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | own, cwd=folder, **pipes) as process:
+    # A job joins the cluster that was last started in its temporary folder.
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        subprocess.Popen(
+            command, env=os.environ | {"RAY_TMPDIR": scratch} | own, cwd=folder, **pipes
+        ) as process,
+    ):
         address = next(line for line in process.stdout if line.startswith("address")).split()[1]
         yield SimpleNamespace(url=f"http://127.0.0.1:{port}", token=token, address=address)
