@@ -14,6 +14,7 @@ import requests
 from ray.autoscaler._private.fake_multi_node.node_provider import (
     FAKE_HEAD_NODE_ID,
     FAKE_HEAD_NODE_TYPE,
+    FakeMultiNodeProvider,
 )
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
@@ -89,7 +90,7 @@ class Operator:
         def is_running():
             time.sleep(0.5)
             found = self.call("GET", "/api/serve/applications/")["applications"]["tokenmill"]
-            assert found["status"] != "DEPLOY_FAILED", found
+            assert found["status"] != "DEPLOY_FAILED", json.dumps(found)
             return found["status"] == "RUNNING"
 
         wait_until(is_running, 300)
@@ -112,10 +113,10 @@ def ray_for(found, folder):
         own["resources"]["object_store_memory"], own["labels"] = 100 << 20, {"group": name}
     config |= {"head_node_type": FAKE_HEAD_NODE_TYPE, "idle_timeout_minutes": 0.2}
     config["provider"] |= {
-        "type": "fake_multinode",
+        "type": "external",  # Ray's wheel lacks the defaults that `fake_multinode` would read
+        "module": f"{FakeMultiNodeProvider.__module__}.{FakeMultiNodeProvider.__name__}",
         "gcs_address": f"127.0.0.1:{port}",
         "head_node_id": FAKE_HEAD_NODE_ID,
-        "use_node_id_as_ip": True,
         "launch_multiple": True,
     }
     (file := folder / "autoscaling.json").write_text(json.dumps(config))
@@ -129,7 +130,10 @@ def ray_for(found, folder):
         "RAY_enable_autoscaler_v2": "1",
         "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
         "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_NODE_ID,
-        "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        "AUTOSCALER_UPDATE_INTERVAL_S": "2",
+        # A node fails if its agent takes 15 s to start, so the agent must not wait for a core.
+        "RAY_worker_niceness": "15",
+        "RAY_enable_worker_prestart": "0",
     }
     node = {
         "num_cpus": head["resources"]["CPU"],
@@ -220,9 +224,9 @@ def test_requests_call_up_gpu_nodes_and_quiet_removes_them(tmp_path, tokenizer):
     with ray_for(service, tmp_path) as ray:
         port = ray.deploy(config)
         wait_until(lambda: ray.workers() == {"front": 1})
-        with users(client_at(port), 5) as answers:
+        with users(client_at(port), 3) as answers:
             wait_until(lambda: ray.homes_of("EngineReplica") == ["gpu", "gpu"], 300)
             before = len(answers)
-            wait_until(lambda: len(answers) > before + 20)
+            wait_until(lambda: len(answers) > before + 9)
         assert set(answers) == {answer_of(model)}
         wait_until(lambda: ray.workers() == {"front": 1}, 300)

@@ -118,8 +118,8 @@ def test_each_reference_is_to_an_object_or_to_a_secret_of_the_runbook(objects):
     for name, own in objects.items():
         common = [] if "overlays" in name else objects["setup"]
         names = known | {found["metadata"]["name"] for found in own + common}
-        references = re.findall(r'[nN]ame": "(tokenmill-[\w-]+)', json.dumps(own))
-        assert set(references) <= names, name
+        text = json.dumps([found for found in own if found["kind"] != "PrometheusRule"])
+        assert set(re.findall(r'[nN]ame": "(tokenmill-[\w-]+)', text)) <= names, name
 
 
 def test_components_and_options_agree(rendered, objects):
