@@ -11,7 +11,7 @@ spec:
     - port: metrics
       interval: 15s # Ray keeps the last figures of a run that has ended for only 20 s
       authorization:
-        credentials: {name: tokenmill-ray, key: auth_token}
+        credentials: {name: tokenmill-ray-token, key: auth_token}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

@@ -86,7 +86,7 @@ def lab(tmp_path):
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(jobs_cluster(tmp_path, [head]))
         secrets = {
-            ("tokenmill-ray", "auth_token"): cluster.token,
+            ("tokenmill-ray-token", "auth_token"): cluster.token,
             ("tokenmill-keys", "api-key"): "k",
         }
         monitors = yaml.safe_load_all((FOLDER / "pod-monitors.yaml").read_text())

@@ -45,7 +45,7 @@ def test_a_run_reaches_wandb_whole_and_once(shards, tmp_path, monkeypatch, caplo
     (scores,) = [row for row in history if "eval/step" in row]
     assert (scores["eval/step"], scores["eval/quiz/accuracy"]) == (6, 0.75)
     models = [artifact for artifact in logged["artifact"] if artifact["type"] == "model"]
-    assert [model["aliases"][0] for model in models] == [f"step-0000000{n}" for n in (2, 4, 6)]
+    assert [max(model["aliases"]) for model in models] == [f"step-0000000{n}" for n in (2, 4, 6)]
 
     def table(name):
         files = folder.glob(f"files/media/table/{name}_*")
