@@ -51,7 +51,7 @@ function drawScores(runs) {
     if (!score) return element("td", {}, "–");
     const interval = score.interval?.map((end) => short(end, 3)).join("–");
     const notes = element("small", {}, interval ?? "");
-    return element("td", { title: `step ${whole(score.step)}` }, short(score.value, 3), " ", notes);
+    return element("td", { title: `step ${whole(score.step)}` }, short(score.value), " ", notes);
   };
   fill($("#scores table"), runs, titles.map((title) => [title, runs.map((run) => cell(run.scores.get(title)?.at(-1)))]));
   $("#scores").hidden = runs.length === 0;
