@@ -189,7 +189,8 @@ def test_the_gpu_job_calls_up_gpu_nodes_from_zero_and_then_spot_ones(tmp_path):
         submitted = ray.submit(job["spec"]["entrypoint"] + " train.workers=2")
         wait_until(lambda: sorted(ray.homes_of("RayTrainWorker")) == ["gpu", "gpu-spot"], 300)
         ray.call("POST", f"{submitted}/stop")
-        wait_until(lambda: not ray.workers())
+        # Stopped before its first step, Ray Train leaves a request for them that lasts 180 s.
+        wait_until(lambda: not ray.workers(), 300)
 
 
 def test_the_serve_config_answers_behind_its_key_and_its_probes_pass(tmp_path):
