@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-clients lint wheel lock
+.PHONY: install demo test test-k8s test-cluster test-clients lint wheel lock
 
 install: $(INSTALLED)
 
@@ -16,6 +16,15 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# Needs etcd, kube-apiserver, kube-scheduler, kubectl and openssl on the PATH, and CRDS naming
+# a folder with KubeRay's and the Prometheus operator's definitions.
+test-k8s: install
+	$(BIN)/pytest --confcutdir tests/k8s tests/k8s
+
+# Ray clusters, one after another. These need Prometheus and kubectl, and take minutes.
+test-cluster: install
+	$(BIN)/pytest tests/cluster
 
 # These need Chromium on the PATH, and take too long to install for every run of the suite.
 test-clients: install

@@ -8,7 +8,16 @@ from collections.abc import Iterator
 import typer
 
 from tokenmill.errors import JobFailed, UserError
-from tokenmill_jobs.commands import data, inference, jobs, measuring, training, tuning
+from tokenmill_jobs.commands import (
+    dashboard,
+    data,
+    inference,
+    jobs,
+    k8s,
+    measuring,
+    training,
+    tuning,
+)
 
 app = typer.Typer(
     help="From raw text to a served language model.",
@@ -34,6 +43,8 @@ for verb in (
     tuning.merge,
     inference.export,
     inference.bench,
+    dashboard.dashboard,
+    k8s.k8s,
 ):
     app.command()(verb)
 data_app.command()(data.build)

@@ -10,6 +10,7 @@ from pathlib import Path
 from tokenmill.data.loader import Loader
 from tokenmill.errors import JobFailed, UserError
 from tokenmill.storage import Location
+from tokenmill.tracking.wandb_link import wandb_link
 from tokenmill.training.plan import Plan
 from tokenmill.training.resume import check_resume
 from tokenmill_jobs.checkpoint_evals import evaluating_checkpoints
@@ -24,9 +25,11 @@ _SETTLE_SECONDS = 2  # for Ray to count the resources that the last workers held
 
 def run_training(launcher: Launcher, plan: Plan) -> Location:
     """Returns the last checkpoint. A finished run is left as it is."""
-    with _exclusive(plan.folder), evaluating_checkpoints(plan):
+    with _exclusive(plan.folder), contextlib.ExitStack() as stack:
         if step := check_resume(plan):
             log.info("%s is at step %d of %d", plan.folder, step, plan.train.steps)
+        stack.enter_context(wandb_link(plan))  # first, so that the last scores reach it
+        stack.enter_context(evaluating_checkpoints(plan))
         if step < plan.last_step:
             _announce_mixture(plan)
             launcher.start()

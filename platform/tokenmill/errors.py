@@ -46,7 +46,7 @@ def describe_invalid(problems: Iterable[Mapping[str, Any]]) -> str:
     return "; ".join(lines)
 
 
-def checked(model: Callable[..., T], **values: Any) -> T:
+def checked(model: Callable[..., T], /, **values: Any) -> T:
     """A pydantic model of values that the user gave."""
     from pydantic import ValidationError
 
