@@ -9,6 +9,7 @@ from tokenmill.errors import JobFailed, UserError
 from tokenmill_jobs.direct_http import Server, Unreachable
 
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
+CHECK = "tokenmill-check"
 _SERVE = "/api/serve/applications/"
 _PATIENCE_SECONDS = 120
 
@@ -26,7 +27,9 @@ class ClusterApi:
         self._call("POST", "/api/jobs/", job)
 
     def jobs(self) -> list[dict[str, Any]]:
-        return [job for job in self._call("GET", "/api/jobs/") if job["submission_id"]]
+        """Without our checks. One that is deleted as it ends, Ray brings back as failed."""
+        named = (job for job in self._call("GET", "/api/jobs/") if job["submission_id"])
+        return [job for job in named if not job["submission_id"].startswith(f"{CHECK}-")]
 
     def job(self, name: str) -> dict[str, Any]:
         return self._call("GET", _job(name))
@@ -36,9 +39,6 @@ class ClusterApi:
 
     def stop(self, name: str) -> None:
         self._call("POST", f"{_job(name)}/stop")
-
-    def forget(self, name: str) -> None:
-        self._call("DELETE", _job(name))
 
     def serving(self) -> dict[str, Any]:
         return self._call("GET", _SERVE)

@@ -14,7 +14,7 @@ from importlib.metadata import version
 from typing import Any
 
 from tokenmill.errors import JobFailed, UserError
-from tokenmill_jobs.cluster.api import ENDED, ClusterApi
+from tokenmill_jobs.cluster.api import CHECK, ENDED, ClusterApi
 from tokenmill_jobs.cluster.order import RESULT, VARIABLE, Order
 from tokenmill_jobs.console import harmless, print_result
 from tokenmill_jobs.direct_http import Unreachable
@@ -52,10 +52,9 @@ def check_on(
                 tempfile.NamedTemporaryFile(prefix=".tokenmill-", dir=".")
             ).name
         order = Order(command, options, config, version("tokenmill"), os.getcwd(), proof)
-        name = _submit(api, order, "check")
+        name = _submit(api, order, CHECK)
         lines = list(_lines(api, name, follow=True))
     status = api.job(name)["driver_exit_code"]
-    api.forget(name)
     if status == 2:
         raise UserError(f"on the cluster, {lines[-1].removeprefix('Error: ')}")
     if status != 0:
