@@ -24,10 +24,9 @@ ANSWERS = (
     "label",
     "ideal",
 )
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])[-\u2212])?[$€£]?"
-    r"(?:\d{1,99}/[1-9]\d{0,98}|(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,99})(?:\.\d{1,99})?|(?<![\w.])\.\d{1,99})"
-)
+_WHOLE = r"(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,99})"
+_DECIMAL = rf"(?:{_WHOLE}(?:\.\d{{1,99}})?|(?<![\w.])\.\d{{1,99}})(?:[eE][-+]?\d\d?\b)?"
+_NUMBER = re.compile(rf"(?:(?<![\w)])[-\u2212])?[$€£]?(?:\d{{1,99}}/[1-9]\d{{0,98}}|{_DECIMAL})")
 # The ranges after \w hold the vowel signs of Indic scripts and Thai, which it leaves out.
 _WORD = re.compile(
     r"[\u3040-\u9fff]|(?:(?<!\w)-)?\d+(?:\.\d+)?(?![a-z])"
@@ -113,8 +112,12 @@ class Number(Asked):
 
     def read(self, fields: Fields) -> Iterator[Question]:
         question = _answered(fields)
-        if (number := number_in(question.example)) is None:
-            raise BadRow(f"its answer holds no number: {question.example[:40]}")
+        # Without words around them, such figures as "1 500" and "1,5" could be read in two ways.
+        is_clear = is_numeric(question.example) or any(map(str.isalpha, question.example))
+        if not is_clear or (number := number_in(question.example)) is None:
+            raise BadRow(
+                f"its answer {question.example[:40]} is no number: mend it, or add --kind exact"
+            )
         yield dataclasses.replace(question, expected=number)
 
     def grade(self, question: Question, reply: Reply) -> Grade:

@@ -156,7 +156,8 @@ def _detect(rows: Sequence[Fields], file: str) -> KindName:
         given = [answers.answer_in(row) for row in rows if row]
         if any(isinstance(answer, list | dict) for answer in given):
             return "facts"
-        return "number" if all(map(answers.is_numeric, given)) else "exact"
+        # By most rows, so that a stray one is named instead of changing how all are scored.
+        return "number" if 2 * sum(map(answers.is_numeric, given)) > len(given) else "exact"
     if has(*NAMES["text"]) and not has(*answers.ANSWERS):
         return "text"
     raise UserError(

@@ -97,6 +97,7 @@ def test_each_kind_is_detected_and_tells_right_from_wrong(read, kind, fields, ri
         ("#### Step 2: total\nShe makes $18.", 18),
         (r"The answer is 2: \boxed{70{,}000}", 70_000),
         (r"\boxed{\frac{1}{2}}", Fraction(1, 2)),
+        ("about 1.5E+03", 1500),
         ("pages 10-12", 12),
         ("1,2,3", 3),
         ("It costs .50", Fraction(1, 2)),
@@ -141,6 +142,12 @@ def test_a_gold_choice_may_be_named_in_several_ways(read, fields):
 def test_a_bad_row_is_named(read, row, message):
     with pytest.raises(UserError, match=message):
         read([row])
+
+
+@pytest.mark.parametrize("stray", ["n/a", "1 500", "1,5"])
+def test_one_stray_answer_does_not_change_the_kind(read, stray):
+    with pytest.raises(UserError, match=f"line 2: its answer {stray} is no number"):
+        read([{"prompt": "?", "answer": answer} for answer in (1, stray, 3)])
 
 
 def test_a_spreadsheet_gives_the_same_task(read, tmp_path):
