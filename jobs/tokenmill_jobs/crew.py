@@ -54,17 +54,23 @@ def check_room(key: str, count: int, device: str | None, nodes: Nodes, gpus_each
     return gpu
 
 
-def choose_crew(
-    train: TrainSection, nodes: Nodes, can_grow: bool, gpus_to_come: bool = False
-) -> Crew:
+def choose_crew(train: TrainSection, nodes: Nodes, can_grow: bool, possible: Nodes = ()) -> Crew:
     """Workers share out the cores. A cluster that `can_grow` may be asked for more than it has."""
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    gpu = gpus > 0 or gpus_to_come if train.device == "auto" else train.device == "cuda"
+    gpu = (
+        any(node.get("GPU") for node in (*nodes, *possible))
+        if train.device == "auto"
+        else train.device == "cuda"
+    )
     least, most = train.workers or [max(gpus, 1) if gpu else 1] * 2
     if gpu and least > gpus and not can_grow:
         raise UserError(
             f"training needs {least} GPUs and there are {gpus}: see train.workers, train.device"
         )
+    if gpu and any(node.get("GPU") for node in possible):
+        check_room("train.workers", least, "cuda", possible)
+    if not any(node.get("GPU" if gpu else "CPU") for node in nodes):  # they start from zero
+        nodes = possible
     if gpu:
         shares = [node.get("CPU", 1) / node["GPU"] for node in nodes if "GPU" in node]
     else:

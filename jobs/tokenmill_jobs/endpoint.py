@@ -55,12 +55,14 @@ class Endpoint:
             ) from None
 
     def make_admin_key(self) -> str:
-        """The one given, or a new one that only this user can read. Even on loopback there must be
-        one, or any web page could change the model."""
+        """The one given, or one that only this user can read, which their services on this port
+        share. Even on loopback there must be one, or any web page could change the model."""
         if self.admin_key:
             return self.admin_key
         key, file = secrets.token_urlsafe(32), admin_key_file(self.port)
         try:
+            if file.exists() and not file.stat().st_mode & 0o077 and (kept := file.read_text()):
+                return kept
             file.parent.mkdir(parents=True, exist_ok=True)
             file.unlink(missing_ok=True)
             file.touch(0o600, exist_ok=False)

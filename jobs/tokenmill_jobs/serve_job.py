@@ -57,6 +57,8 @@ def share_out(
     gpus = gpus if engine.uses_gpu(gpus) else 0
     if gpus and scaling.least * each > gpus:
         raise UserError(f"--replicas asks for {scaling.least * each} GPUs, and there are {gpus}")
+    if not gpus:  # so that no GPU node is kept for its cores
+        nodes = [node for node in nodes if node.get("CPU") and not node.get("GPU")] or nodes
     cores = [node.get("CPU", 0) for node in nodes]
     share = min(sum(cores) / scaling.most, max(cores))
     resources = (

@@ -54,8 +54,8 @@ def _train_from(step: int, plan: Plan, embedded: bool) -> None:
     from tokenmill_jobs.train_attempt import Attempt
 
     # Once: with its GPU nodes lost, a run must wait for others, not move to the CPU.
-    gpus_to_come = not embedded and any(node.get("GPU") for node in possible_nodes())
-    crew, failures = choose_crew(plan.train, live_nodes(), not embedded, gpus_to_come), 0
+    possible = () if embedded else possible_nodes()
+    crew, failures = choose_crew(plan.train, live_nodes(), not embedded, possible), 0
     with contextlib.ExitStack() as stack:
         if crew.least < crew.most:  # an autoscaler should work towards the largest size
             request_resources(bundles=[crew.resources] * crew.most)

@@ -26,3 +26,11 @@ def test_workers_share_out_the_nodes(settings, nodes, crew, seats):
 def test_one_machine_is_not_asked_for_gpus_that_it_lacks():
     with pytest.raises(UserError, match="needs 9 GPUs and there are 8"):
         choose_crew(TrainSection(workers=9), [GPU_NODE], can_grow=False)
+
+
+def test_a_cluster_at_zero_is_judged_by_the_nodes_that_it_may_add():
+    head, possible = [{"memory": 1}], [{"CPU": 12, "GPU": 2}] * 4
+    crew = choose_crew(TrainSection(workers=8), head, True, possible)
+    assert crew.resources == {"CPU": 6, "GPU": 1}
+    with pytest.raises(UserError, match="room for 8 with 1 GPU each, not for 9"):
+        choose_crew(TrainSection(workers=9), head, True, possible)

@@ -35,7 +35,12 @@ class ClusterApi:
         return self._call("GET", _job(name))
 
     def logs(self, name: str) -> str:
-        return self._call("GET", f"{_job(name)}/logs")["logs"]
+        try:
+            return self._call("GET", f"{_job(name)}/logs")["logs"]
+        except JobFailed:
+            folder = (self.job(name)["metadata"] or {}).get("writes")
+            remedy = f". What it wrote is in {folder}" if folder else ""
+            raise JobFailed(f"the node with the log of {name} does not answer{remedy}") from None
 
     def stop(self, name: str) -> None:
         self._call("POST", f"{_job(name)}/stop")

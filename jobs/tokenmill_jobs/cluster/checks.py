@@ -41,10 +41,12 @@ def _output(order: Order, name: str | None, key: str) -> str:
             "every node has, or one on s3:// or gs://"
         )
     folder = Location.of(name or ".")
-    probe = folder / f".tokenmill-{os.getpid()}"
-    existed = folder.exists()
-    probe.write(b"")
-    (probe if existed else folder).delete()
+    # Where a folder would be made, so that none is.
+    parent = folder
+    while parent.is_local and not parent.exists():
+        parent = parent.parent
+    (probe := parent / f".tokenmill-{os.getpid()}").write(b"")
+    probe.delete()
     return str(folder)
 
 
@@ -56,6 +58,7 @@ def _training(order: Order, nodes: Nodes) -> dict[str, Any]:
         check_resume(plan_run(config))
     else:
         find_sources(config.data.inputs, exclude=Location.of(run))
+        _output(order, config.data.path or run, "data.path")
         for model in filter(None, [config.model.init, config.tokenizer.path]):
             find_model(model, weights=False)
     for train in (config.train, *(stage.train for stage in config.stages.values())):
@@ -98,6 +101,8 @@ def _service(order: Order, nodes: Nodes) -> dict[str, Any]:
 
     given = ServiceArguments.model_validate(order.options)
     scaling, state = given.scaling, given.state and str(Location.of(given.state))
+    if given.state:
+        _output(order, os.path.dirname(given.state), "--state")
     _, engine = check_service(given.model, None, given.follow, given.engine)
     check_room("--replicas", max(scaling.least, 1), engine.device, nodes, engine.tensor_parallel)
     resources, engine = share_out(engine, scaling, nodes)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from tokenmill.errors import UserError
 from tokenmill_jobs.cli import exit_on_errors
-from tokenmill_jobs.cluster.order import RESULT, VARIABLE, Order
+from tokenmill_jobs.cluster.order import RESULT, STOPPED, VARIABLE, Order
 from tokenmill_jobs.commands import data, measuring, training
 from tokenmill_jobs.console import show_logs
 from tokenmill_jobs.launcher import interrupt, on_stop_signals
@@ -49,8 +50,11 @@ def _main() -> None:
     show_logs()
     order, printed = Order.unpack(os.environ.pop(VARIABLE)), io.StringIO()
     with exit_on_errors(), on_stop_signals(interrupt), tempfile.TemporaryDirectory() as scratch:
-        with contextlib.suppress(KeyboardInterrupt), contextlib.redirect_stdout(printed):
-            _carry_out(order, Path(scratch))
+        try:
+            with contextlib.redirect_stdout(printed):
+                _carry_out(order, Path(scratch))
+        except KeyboardInterrupt:
+            sys.exit(STOPPED)
         for line in printed.getvalue().splitlines():
             print(RESULT + line)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 VARIABLE = "TOKENMILL_ORDER"
 RESULT = "result> "  # begins each line of a job's log that is its standard output
+STOPPED = 130  # the exit code
 
 
 class Order(NamedTuple):

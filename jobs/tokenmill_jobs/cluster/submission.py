@@ -15,7 +15,7 @@ from typing import Any
 
 from tokenmill.errors import JobFailed, UserError
 from tokenmill_jobs.cluster.api import CHECK, ENDED, ClusterApi
-from tokenmill_jobs.cluster.order import RESULT, VARIABLE, Order
+from tokenmill_jobs.cluster.order import RESULT, STOPPED, VARIABLE, Order
 from tokenmill_jobs.console import harmless, print_result
 from tokenmill_jobs.direct_http import Unreachable
 
@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 
 _ENTRY = "exec python -m tokenmill_jobs.cluster.entry"
 _SECONDS_TO_SAVE = 1800  # Ray would kill a stopped job after three
-_SECONDS_OF_SILENCE = 120
-_STOPPED = 130
+_SECONDS_OF_SILENCE, _SECONDS_TO_START = 120, 30
+_LARGEST_ORDER = 120_000  # Linux allows a variable 128 KiB
 
 
 def check_spelling(paths: Iterable[str | None]) -> None:
@@ -85,8 +85,8 @@ def run_on(
         log.warning("The job goes on. To stop it: tokenmill jobs stop %s --cluster %s", name, url)
         raise
     if (job := api.job(name))["status"] == "STOPPED":
-        sys.exit(_STOPPED)
-    if job["status"] == "FAILED" and job["driver_exit_code"] in (1, 2):  # its log says why
+        sys.exit(STOPPED)
+    if job["status"] == "FAILED" and job["driver_exit_code"] in (1, 2, STOPPED):  # its log says why
         sys.exit(job["driver_exit_code"])
     if job["status"] == "FAILED":
         raise JobFailed(harmless(job["message"]))
@@ -104,6 +104,8 @@ def show_logs(api: ClusterApi, name: str, follow: bool, all_to_stdout: bool = Fa
 
 def _submit(api: ClusterApi, order: Order, title: str, found: dict[str, Any] | None = None) -> str:
     name, found = f"{title.replace(' ', '-')}-{secrets.token_hex(4)}", found or {}
+    if len(order.packed()) > _LARGEST_ORDER:
+        raise UserError("too many files are named: name their folder, or put a glob in quotes")
     variables = {VARIABLE: order.packed(), "RAY_JOB_STOP_WAIT_TIME_S": str(_SECONDS_TO_SAVE)}
     job = {"submission_id": name, "entrypoint": _ENTRY, "runtime_env": {"env_vars": variables}}
     api.submit(job | {"metadata": {"writes": found.get("writes", "")}} | found.get("needs", {}))
@@ -112,15 +114,18 @@ def _submit(api: ClusterApi, order: Order, title: str, found: dict[str, Any] | N
 
 def _lines(api: ClusterApi, name: str, follow: bool) -> Iterator[str]:
     """It rides out a short break in the connection."""
-    shown, heard = 0, time.monotonic()
+    shown, heard, began = 0, time.monotonic(), time.monotonic()
     while True:
         try:
-            ended, text = api.job(name)["status"] in ENDED, api.logs(name)
+            status = api.job(name)["status"]
+            ended, text = status in ENDED, "" if status == "PENDING" else api.logs(name)
         except (Unreachable, JobFailed):
             if not follow or time.monotonic() - heard > _SECONDS_OF_SILENCE:
                 raise
             time.sleep(2)
             continue
+        if status == "PENDING" and time.monotonic() - began > _SECONDS_TO_START:
+            log.warning("%s is waiting for room in the cluster", name)
         *lines, _ = text.split("\n")
         yield from (line for line in lines[shown:] if not line.startswith("Running entrypoint"))
         if ended or not follow:

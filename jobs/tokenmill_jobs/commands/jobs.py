@@ -13,6 +13,8 @@ from tokenmill_jobs.commands.arguments import Json
 if TYPE_CHECKING:
     from tokenmill_jobs.cluster.api import ClusterApi
 
+_SECONDS_TO_START = 30
+
 Url = Annotated[
     str, Option("--cluster", envvar="TOKENMILL_CLUSTER", help="Ray's dashboard address.")
 ]
@@ -68,7 +70,11 @@ def stop(name: Name, cluster: Url, as_json: Json = False) -> None:
     elif standing["status"] not in ENDED:
         api.stop(name)
         console.print("Waiting for it to save and end")
+        deadline = time.monotonic() + _SECONDS_TO_START
         while (standing := _standing(api, name))["status"] not in ENDED:
+            if standing["status"] == "PENDING" and time.monotonic() > deadline:
+                console.print("It has not started, and Ray will stop it if it does")
+                break
             time.sleep(0.5)
     print_result(standing, as_json)
 
