@@ -68,7 +68,7 @@ def test_restarts_make_one_run_and_the_next_stage_uses_its_checkpoint(
 def test_an_outage_holds_up_nothing_and_is_made_up_for(
     server, shards, tmp_path, caplog, outage, from_the_start
 ):
-    plan, before = wandb_plan(tmp_path, shards, "online"), psutil.Process().children(True)
+    plan = wandb_plan(tmp_path, shards, "online")
     server.outage = outage if from_the_start else None
     with pytest.raises(KeyboardInterrupt), wandb_link(plan) as link:
         make_steps(plan, 1, 2, link)
@@ -79,7 +79,7 @@ def test_an_outage_holds_up_nothing_and_is_made_up_for(
         make_steps(plan, 3, 3000, link)  # more than a pipe holds
         assert time.monotonic() - began < 3
         wait_until(lambda: server.refused)
-        ours, began = set(psutil.Process().children(True)) - set(before), time.monotonic()
+        ours, began = [link._shell, *link._shell.children(True)], time.monotonic()
         raise KeyboardInterrupt
     assert time.monotonic() - began < SECONDS_TO_STOP + 2
     assert "The same command sends the rest" in caplog.text

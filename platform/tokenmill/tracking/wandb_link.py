@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import psutil
 
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SECONDS_TO_FINISH, SECONDS_TO_STOP = 20, 5
+# Neither in our session nor our descendant. Ctrl-C signals the one and Ray's stopping of a job the
+# other, and wandb would end before the last checkpoint.
+_APART = "setsid", "--fork", "sh", "-c", 'echo $$; "$@"; echo "ended $?"', "wandb"
 _links: dict[Location, "WandbLink"] = {}
 
 
@@ -65,14 +68,13 @@ class WandbLink:
         try:
             with contextlib.suppress(BrokenPipeError), writer.stdin:
                 writer.stdin.write(b"well" if ended_well else b"")
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                writer.wait(SECONDS_TO_FINISH if ended_well else SECONDS_TO_STOP)
+            self._relay.join(SECONDS_TO_FINISH if ended_well else SECONDS_TO_STOP)
         finally:
-            if writer.poll() is None:
-                _kill_with_descendants(writer)
+            if self._relay.is_alive():
+                _kill_with_descendants(self._shell)
             self._relay.join(1)
             self._spool.close()
-        if writer.returncode:
+        if not self._is_complete:
             log.warning("wandb may lack a part of this run. The same command sends the rest")
 
     def _start(self) -> subprocess.Popen[bytes]:
@@ -87,29 +89,33 @@ class WandbLink:
         }
         self._spool.write(json.dumps(order).encode() + b"\n")
         writer = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tokenmill.tracking.wandb_writer", spool],
+            [*_APART, sys.executable, "-P", "-m", "tokenmill.tracking.wandb_writer", spool],
             stdin=subprocess.PIPE,  # it closes when we end, even by SIGKILL
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | {"WANDB_ERROR_REPORTING": "false"},
-            start_new_session=True,  # Ctrl-C must not end it before the last checkpoint
         )
-        self._relay = threading.Thread(target=_relay_warnings, args=[writer], daemon=True)
+        assert writer.stdout
+        writer.wait()
+        self._shell, self._is_complete = psutil.Process(int(writer.stdout.readline())), False
+        self._relay = threading.Thread(
+            target=self._relay_warnings, args=[writer.stdout], daemon=True
+        )
         self._relay.start()
         return writer
 
+    def _relay_warnings(self, said: IO[bytes]) -> None:
+        with said:
+            for line in said:
+                if line.startswith(b"ended "):
+                    self._is_complete = line == b"ended 0\n"
+                    return
+                log.warning("%s", line.decode(errors="replace").rstrip())
 
-def _relay_warnings(writer: subprocess.Popen[bytes]) -> None:
-    assert writer.stdout
-    with writer.stdout:
-        for line in writer.stdout:
-            log.warning("%s", line.decode(errors="replace").rstrip())
 
-
-def _kill_with_descendants(writer: subprocess.Popen[bytes]) -> None:
+def _kill_with_descendants(shell: psutil.Process) -> None:
     """wandb's own service is in another session."""
-    for process in psutil.Process(writer.pid).children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    writer.kill()
-    writer.wait()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in [*shell.children(recursive=True), shell]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()

@@ -6,7 +6,6 @@ Whatever wandb missed is still in that folder, so each start first makes up for 
 import contextlib
 import json
 import os
-import signal
 import sys
 import threading
 import time
@@ -194,6 +193,4 @@ def _main(spool: Path) -> None:
 
 
 if __name__ == "__main__":
-    # Ray stops a job by signalling all of its processes. This one ends when the driver does.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _main(Path(sys.argv[1]))

@@ -4,8 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
+from tests.helpers import wait_until
 from tests.platform.tracking.runs import make_steps, score, wandb_plan
 from tokenmill.storage import Location
 from tokenmill.tracking.metrics import read_metrics
@@ -53,6 +55,22 @@ def test_a_run_reaches_wandb_whole_and_once(shards, tmp_path, monkeypatch, caplo
 
     assert table("samples") == [[step, f"text of {step}"] for step in (2, 4, 6)]
     assert table("evaluations") == [[6, "quiz", "accuracy", 0.75, 0.1, 0.9, 9]]
+
+
+def test_it_outlives_the_signal_that_ray_sends_to_a_whole_job(shards, tmp_path):
+    plan, others = (
+        wandb_plan(tmp_path, shards, "offline"),
+        psutil.Process().children(recursive=True),
+    )
+    with wandb_link(plan) as link:
+        make_steps(plan, 1, 2, link)
+        wait_until(lambda: list(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+        for process in set(psutil.Process().children(recursive=True)) - set(others):
+            process.terminate()
+        make_steps(plan, 3, 4, link)
+    (folder,) = tmp_path.glob("wandb/offline-run-*")
+    history = [record["item"] for record in records(folder)["history"]]
+    assert [row["step"] for row in history if "loss" in row] == [1, 2, 3, 4]
 
 
 def test_a_folder_that_was_refused_is_left_alone(shards, tmp_path):
