@@ -1,6 +1,7 @@
 """Adapters that PEFT wrote, served together over one base."""
 
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -71,6 +72,15 @@ def check_one_batch(base, adapters, stocks, tokens=12, **options):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_one_batch_gives_each_request_pefts_answer(qwen, ranks):
     check_one_batch(*qwen, tensor_parallel=ranks, device="cpu")
+
+
+def test_a_dropped_engine_frees_its_weights_at_once(qwen):
+    engine = load_engine(
+        ModelFolder.open(qwen[0]), EngineOptions(adapters=qwen[1], speculate="off")
+    )
+    held = weakref.ref(engine.sampler._kernels)
+    del engine
+    assert held() is None
 
 
 def test_layers_that_are_stored_joined(tmp_path, tokenizer):

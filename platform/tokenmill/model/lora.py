@@ -1,5 +1,6 @@
 """Low-rank adapters: a layer's output gains `up @ down @ x`."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -43,7 +44,8 @@ def layer_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
 def after_projections(decoder: Decoder, change: Callable[[Tensor, Tensor, Any], Tensor]) -> None:
     """From now on, each layer's output is `change(output, input, layer)`."""
     kernels: Any = decoder.kernels
-    project = kernels.project
+    # Of a copy, or the kernels would refer to themselves, and keep their weights when dropped.
+    project = copy.copy(kernels).project
 
     def changed(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
         return [change(y, x, layer) for y, layer in zip(project(x, *layers), layers, strict=True)]
@@ -63,7 +65,7 @@ class AdapterBank:
             for name, layer in adaptable_layers(decoder)
             if any(name in adapter for adapter in adapters)
         }
-        add_low_rank = decoder.kernels.add_low_rank
+        add_low_rank = copy.copy(decoder.kernels).add_low_rank
 
         def adapt(y: Tensor, x: Tensor, layer: nn.Linear) -> Tensor:
             assert self.slots is not None
