@@ -1,14 +1,9 @@
 import contextlib
-import os
-import secrets
-import subprocess
-import sys
 
 import psutil
 import pytest
 
 from tests.commands import Command
-from tokenmill_jobs.launcher import PRIVATE_ENVIRONMENT
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,44 +28,3 @@ def tokenmill(tmp_path):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         command.process.wait()
-
-
-# Each line on stdin is one order about the second node.
-CLUSTER = """
-import sys
-from tokenmill_jobs.launcher import make_ray_private
-make_ray_private()
-from ray._raylet import GcsClient
-from ray.cluster_utils import Cluster
-from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as PREEMPTION
-
-cluster = Cluster()
-add = lambda: cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
-add()
-node = add()
-print("address", cluster.address, flush=True)
-for order in map(str.strip, sys.stdin):
-    if order == "notice":
-        GcsClient(cluster.address).drain_node(node.node_id, PREEMPTION, "test", 0)
-    elif order == "remove":
-        cluster.remove_node(node, allow_graceful=False)
-    else:
-        node = add()
-cluster.shutdown()
-"""
-
-
-@pytest.fixture
-def cluster(bucket, tmp_path):
-    """Two nodes of one core. They start after the bucket, to have its address."""
-    environment = PRIVATE_ENVIRONMENT | {
-        "RAY_AUTH_TOKEN": secrets.token_hex(16),
-        # So that Ray notices a dead node in seconds.
-        "RAY_health_check_period_ms": "1000",
-        "RAY_health_check_failure_threshold": "3",
-    }
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    command = [sys.executable, "-c", CLUSTER]
-    with subprocess.Popen(command, env=os.environ | environment, cwd=tmp_path, **pipes) as process:
-        address = next(line for line in process.stdout if line.startswith("address")).split()[1]
-        yield environment | {"RAY_ADDRESS": address}, process.stdin

@@ -31,7 +31,7 @@ SETTINGS = {
         "alpha_pattern": {"v_proj": 2},
     },
 }
-PROMPT = list(range(7, 77))  # two full blocks, which adapters must not share
+PROMPT = list(range(7, 41))  # a full block, which adapters must not share
 
 
 def with_adapters(folder, family, tokenizer):

@@ -146,7 +146,7 @@ class ModelFolder:
                     for offset in range(0, info.size, info.size // 16 + 1):
                         pages.update(file.read_at(4096, offset))
                     for offset in _some_tensor_starts(file):
-                        tensors.update(file.read_at(256, offset))
+                        tensors.update(file.read_at(1 << 15, offset))  # a whole row, mostly
         return pages.hexdigest()[:32] + tensors.hexdigest()[:16]
 
 
