@@ -66,7 +66,10 @@ def training_memory(job: Job, execution: Execution, workers: int) -> Memory:
     on_device = not (execution.gpu and train.offload_optimizer)
     stepping = 4 * owned * (stage in (1, 2)) * on_device
     saving = 0 if execution.gpu else _saving(size * total, 4 * trained * (moments + 1), workers)
+    saving -= 4 * trained * (stage == 0)  # without ZeRO, the gradients are gone by then
     passing = max(loss, stepping, saving)
+    if saving and workers > 1:  # as measured, gathering tensors reuses little of what was freed
+        passing = max(loss, stepping) + saving
     if train.objective in ON_POLICY:  # the engine, the reference, and a reward model of that size
         passing = max(passing, size * total)
         has_reward_model = train.reward != "eval" and ".py" not in (train.reward or "")

@@ -217,6 +217,6 @@ def test_continuing_gpt2_writes_gpt2(one, shards, tokenizer, tmp_path):
 
 def test_a_checkpoint_holds_no_pickle(whole):
     files = [file for file in (whole / "checkpoints/step-00000012").rglob("*") if file.is_file()]
-    assert {file.suffix for file in files} == {".json", ".safetensors", ".jinja"}
+    assert {file.suffix for file in files} == {".json", ".safetensors", ".jinja", ".md"}
     manifest = json.loads((whole / "checkpoints/step-00000012/tokenmill.json").read_text())
     assert (manifest["format"], manifest["state"]["samples"]) == (1, 72)
