@@ -54,6 +54,13 @@ def as_range(option: str, text: str, lowest: int = 1) -> tuple[int, int]:
         raise UserError(f"{option} {text}: {error}") from None
 
 
+def replica_range(text: str) -> tuple[int, int]:
+    least, most = as_range("--replicas", text, lowest=0)
+    if most == 0:
+        raise UserError("--replicas: MAX must be at least 1")
+    return least, most
+
+
 def as_mapping(option: str, given: list[str] | None, example: str) -> dict[str, str]:
     mapping = {}
     for text in given or []:

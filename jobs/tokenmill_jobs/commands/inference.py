@@ -27,6 +27,7 @@ from tokenmill_jobs.commands.arguments import (
     as_range,
     given_keys,
     is_for_cluster,
+    replica_range,
 )
 
 Speculate = Annotated[
@@ -132,9 +133,7 @@ def serve(
         step_tokens=step_tokens,
     )
     endpoint = Endpoint(host, port, given_keys(api_keys), admin_key, allow_open, max_requests)
-    least, most = as_range("--replicas", replicas, lowest=0)
-    if most == 0:
-        raise UserError("--replicas: MAX must be at least 1")
+    least, most = replica_range(replicas)
     scaling = Scaling(least, most, target_requests, scale_down_after)
     if is_for_cluster(cluster, detach):
         from tokenmill_jobs.cluster.deployment import serve_on

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from tokenmill.errors import UserError
-from tokenmill_jobs.commands.arguments import Json, Overrides, Quantize, as_mapping, as_range
+from tokenmill_jobs.commands.arguments import Json, Overrides, Quantize, as_mapping, replica_range
 
 
 def k8s(
@@ -86,9 +86,7 @@ def k8s(
     else:
         if overrides or queue:
             raise UserError(f"settings and --queue are for a recipe, and {target} is not one")
-        counts = as_range("--replicas", replicas or "1:4", lowest=0)
-        if counts[1] == 0:
-            raise UserError("--replicas: MAX must be at least 1")
+        counts = replica_range(replicas or "1:4")
         placed = name or name_after("serve", target), site_for(device), like, gpus_per_node
         objects = service_objects(target, *placed, counts, request_tokens or 2048, quantize, follow)
     listing = {"apiVersion": "v1", "kind": "List", "items": objects}

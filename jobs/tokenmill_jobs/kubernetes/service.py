@@ -5,6 +5,7 @@ from typing import Any
 import yaml
 
 from tokenmill.artifacts import fingerprint
+from tokenmill.engine.options import CPU_KV_SHARE
 from tokenmill.errors import UserError
 from tokenmill.model.config import ModelConfig
 from tokenmill.planning.forecast import forecast_serving
@@ -23,7 +24,6 @@ from tokenmill_jobs.kubernetes.writing import as_yaml
 from tokenmill_serve.settings import Scaling
 
 _CORES, _RUNTIME_MEMORY = 4, 4 * GIB
-_CPU_KV_SHARE = 0.4  # of the memory that the weights leave, as the engine divides it
 _CPU_REQUESTS = 16
 
 
@@ -89,5 +89,5 @@ def _on_gpus(shape: ModelConfig, gpu: Gpu, length: int) -> tuple[PodSize, int]:
 def _on_cpu(shape: ModelConfig, length: int) -> tuple[PodSize, int]:
     """In fp32."""
     cache = 4 * shape.kv_values_per_token * length * _CPU_REQUESTS
-    memory = _RUNTIME_MEMORY + 4 * shape.parameters + cache / _CPU_KV_SHARE
+    memory = _RUNTIME_MEMORY + 4 * shape.parameters + cache / CPU_KV_SHARE
     return PodSize(_CORES, memory), _CPU_REQUESTS

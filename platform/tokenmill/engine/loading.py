@@ -15,7 +15,7 @@ from tokenmill.checkpoint.load import check_weights
 from tokenmill.engine.draft_model import DraftModel
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.lookup import PromptLookup
-from tokenmill.engine.options import EngineOptions
+from tokenmill.engine.options import CPU_KV_SHARE, GPU_KV_SHARE, GPU_WORKSPACE, EngineOptions
 from tokenmill.engine.runner import kv_like
 from tokenmill.engine.shard_group import ShardGroup
 from tokenmill.engine.sharding import check_shardable, load_shard
@@ -30,8 +30,6 @@ from tokenmill.model.decoder import Decoder, empty_decoder
 from tokenmill.model.lora import AdapterBank, LowRank
 
 _LEAST_KV_TOKENS = 1024
-_CPU_SHARE, _GPU_SHARE = 0.4, 0.8  # of the memory that the weights leave
-_GPU_WORKSPACE = 1.5e9  # for packing the head, and then for logits and graphs
 _BYTES_PER_WEIGHT = {"int8": 1, "int4": 9 / 16}
 
 
@@ -60,7 +58,7 @@ def check_loadable(model: ModelFolder, options: EngineOptions) -> ModelFolder | 
 def free_memory(options: EngineOptions) -> float:
     """The bytes that one rank of an engine may take now."""
     if options.uses_gpu(torch.cuda.device_count()):
-        return torch.cuda.mem_get_info()[0] - _GPU_WORKSPACE
+        return torch.cuda.mem_get_info()[0] - GPU_WORKSPACE
     return available_memory() * options.memory_share / options.tensor_parallel
 
 
@@ -134,7 +132,7 @@ def engine_over(
 def _kv_tokens(decoders: Sequence[Decoder], options: EngineOptions, memory: float | None) -> int:
     like, context = kv_like(decoders[0], options), decoders[0].config.context
     weights = sum(_packed_bytes(decoder, options) for decoder in decoders)
-    free, share = free_memory(options), _GPU_SHARE if like.is_cuda else _CPU_SHARE
+    free, share = free_memory(options), GPU_KV_SHARE if like.is_cuda else CPU_KV_SHARE
     scale_bytes = 0 if like.is_floating_point() else 4
     per_token = sum(
         config.kv_values_per_token * (like.itemsize + scale_bytes / config.head_dim)

@@ -6,6 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from tokenmill.errors import UserError
 
+CPU_KV_SHARE, GPU_KV_SHARE = 0.4, 0.8  # of the memory that the weights leave
+GPU_WORKSPACE = 1.5e9  # for packing the head, and then for logits and graphs
+
 
 class EngineOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from tokenmill.engine.options import GPU_KV_SHARE, GPU_WORKSPACE
 from tokenmill.model.config import ModelConfig
 from tokenmill.planning.gpus import Gpu
 from tokenmill.planning.memory import Job, training_memory
@@ -15,7 +16,6 @@ from tokenmill.training.sizing import TOKENS_PER_PARAMETER
 # Shares of the rated figures that other trainers and engines have published.
 _MFU, _MFU_WITH_EXPERTS, _BANDWIDTH_SHARE = 0.4, 0.3, 0.65
 _USABLE = 0.9  # the rest is for fragmentation, and for the estimate's error
-_KV_SHARE, _SERVING_RUNTIME = 0.8, 1.5e9
 _MOST_WORKERS, _MOST_SEQUENCES = 1 << 14, 128
 
 
@@ -73,7 +73,7 @@ def forecast_serving(model: ModelConfig, gpu: Gpu, length: int) -> dict[str, Any
     per_token, tables = 2 * model.kv_values_per_token, 2 * model.table_parameters
     for gpus in _doublings(1, min(model.kv_heads, 8)):
         weights = 2 * model.parameters + (gpus - 1) * tables
-        kv_tokens = int(_KV_SHARE * (gpus * (gpu.memory - _SERVING_RUNTIME) - weights) / per_token)
+        kv_tokens = int(GPU_KV_SHARE * (gpus * (gpu.memory - GPU_WORKSPACE) - weights) / per_token)
         if (users := min(kv_tokens // length, _MOST_SEQUENCES)) > 0:
             return {
                 "tensor_parallel": gpus,
