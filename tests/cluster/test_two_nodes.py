@@ -2,21 +2,17 @@
 
 import contextlib
 import itertools
-import os
-import secrets
 import signal
-import subprocess
-import sys
 
 import pytest
 
+from tests.clusters import two_nodes
 from tests.end_to_end import conftest as end_to_end
 from tests.helpers import plan_for, read_metrics, wait_until
 from tests.workers import Workers
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.checkpoint.load import read_parameters
 from tokenmill.checkpoint.manifest import newest_checkpoint
-from tokenmill_jobs.launcher import PRIVATE_ENVIRONMENT
 
 tokenmill = end_to_end.tokenmill  # the real command
 
@@ -33,45 +29,11 @@ SETTINGS = {
 }
 
 
-# Each line on stdin is one order about the second node.
-CLUSTER = """
-import sys
-from tokenmill_jobs.launcher import make_ray_private
-make_ray_private()
-from ray._raylet import GcsClient
-from ray.cluster_utils import Cluster
-from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as PREEMPTION
-
-cluster = Cluster()
-add = lambda: cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
-add()
-node = add()
-print("address", cluster.address, flush=True)
-for order in map(str.strip, sys.stdin):
-    if order == "notice":
-        GcsClient(cluster.address).drain_node(node.node_id, PREEMPTION, "test", 0)
-    elif order == "remove":
-        cluster.remove_node(node, allow_graceful=False)
-    else:
-        node = add()
-cluster.shutdown()
-"""
-
-
 @pytest.fixture
 def cluster(bucket, tmp_path):
-    """Two nodes of one core. They start after the bucket, to have its address."""
-    environment = PRIVATE_ENVIRONMENT | {
-        "RAY_AUTH_TOKEN": secrets.token_hex(16),
-        # So that Ray notices a dead node in seconds.
-        "RAY_health_check_period_ms": "1000",
-        "RAY_health_check_failure_threshold": "3",
-    }
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    command = [sys.executable, "-c", CLUSTER]
-    with subprocess.Popen(command, env=os.environ | environment, cwd=tmp_path, **pipes) as process:
-        address = next(line for line in process.stdout if line.startswith("address")).split()[1]
-        yield environment | {"RAY_ADDRESS": address}, process.stdin
+    """It starts after the bucket, to have its address."""
+    with two_nodes(tmp_path) as started:
+        yield started
 
 
 def test_a_run_on_s3_saves_on_notice_loses_a_node_and_gains_one(

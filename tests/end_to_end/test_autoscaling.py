@@ -6,12 +6,20 @@ import time
 
 import openai
 import psutil
+import pytest
 
+from tests.clusters import two_nodes
 from tests.helpers import wait_until
 from tests.serve.service import read_metrics
 from tests.serve.traffic import answer_of, ask, save_variant, users
 from tokenmill.machine import free_port
 from tokenmill_jobs.admin_job import send_order
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with two_nodes(tmp_path) as started:
+        yield started
 
 
 def test_replicas_and_weights_change_and_no_request_fails(tokenmill, cluster, tokenizer, tmp_path):
