@@ -15,6 +15,8 @@ from tokenmill.checkpoint.gguf_file import export_gguf
 from tokenmill.machine import available_cores, free_port
 from tokenmill.storage import Location
 
+SAMPLED = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
+
 
 class Server:
     """Suspended except while `awake`, so that its housekeeping takes no time from the others."""
@@ -46,7 +48,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def _running(*command):
+def running(*command):
     port = free_port()
     with tempfile.TemporaryFile("w+") as log:
         command = [*map(str, command), "--port", str(port)]
@@ -57,7 +59,7 @@ def _running(*command):
                     if process.poll() is not None:
                         log.seek(0)
                         sys.exit(f"{command} did not start:\n{log.read()[-3000:]}")
-                    time.sleep(0.2)
+                    time.sleep(0.05)
                 server.each(psutil.Process.suspend)
                 yield server
             finally:
@@ -67,11 +69,11 @@ def _running(*command):
 
 
 def tokenmill_server(model, *options):
-    return _running(sys.executable, "-m", "tokenmill_jobs", "serve", model, *options)
+    return running(sys.executable, "-m", "tokenmill_jobs", "serve", model, *options)
 
 
 def llama_server(programs, file, *options):
-    return _running(programs / "llama-server", "-m", file, "-t", available_cores(), *options)
+    return running(programs / "llama-server", "-m", file, "-t", available_cores(), *options)
 
 
 def gguf_file(programs, model, kind, folder):

@@ -16,14 +16,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.servers import gguf_file, llama_server, tokenmill_server
+from benchmarks.servers import SAMPLED, gguf_file, llama_server, tokenmill_server
 from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.engine.loading import load_engine
 from tokenmill.engine.options import EngineOptions
 from tokenmill.engine.request import SamplingParams
 from tokenmill_jobs.bench_job import passages, request_body, send_all, summarize
 
-SAMPLED = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
 REWRITE = 'Fix the grammar in this text, changing as little as you can:\n\n"{}"'
 PEER_LOOKUP = ["--spec-type=ngram-simple", "--spec-ngram-simple-size-n=3"]
 PEER_LOOKUP += ["--spec-ngram-simple-size-m=12"]
