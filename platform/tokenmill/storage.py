@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -116,6 +117,9 @@ class Location:
 
     def write_json(self, value: Any) -> None:
         self.write(json.dumps(value, indent=2).encode() + b"\n")
+
+    def write_json_lines(self, rows: Iterable[Any]) -> None:
+        self.write("".join(json.dumps(row) + "\n" for row in rows).encode())
 
     def staging_path(self) -> Path:
         """A local path to write to first. `publish` then makes it appear here, whole."""

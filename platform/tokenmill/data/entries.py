@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tokenmill.data.documents import Document, DocumentParser, Pair, document_text
+from tokenmill.data.conversations import Pair
+from tokenmill.data.documents import Document, DocumentParser, document_text
 from tokenmill.data.options import ReadOptions
 from tokenmill.data.pieces import Piece
 from tokenmill.data.readers import read_records

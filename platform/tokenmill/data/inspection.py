@@ -21,8 +21,8 @@ def summarize(manifest: DataManifest, zeros: bool = True) -> dict[str, Any]:
     return {
         "documents": manifest.documents,
         "tokens": sum(shard.tokens for shard in manifest.shards),
-        "train_tokens": sum(shard.tokens for shard in manifest.split("train")),
-        "validation_tokens": sum(shard.tokens for shard in manifest.split("validation")),
+        "train_tokens": manifest.tokens("train"),
+        "validation_tokens": manifest.tokens("validation"),
         "text_bytes": manifest.text_bytes,
         "shards": len(manifest.shards),
         "shapes": manifest.shapes,

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenmill.data.documents import strings_in
 from tokenmill.data.options import ReadOptions
 from tokenmill.data.pieces import Piece, corpus_size
 from tokenmill.data.readers import read_records
-from tokenmill.data.records import Unreadable
+from tokenmill.data.records import Unreadable, strings_in
 from tokenmill.data.shingles import runs_of, words_of
 from tokenmill.data.sources import Source
 from tokenmill.errors import UserError

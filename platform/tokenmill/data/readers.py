@@ -32,14 +32,14 @@ def read_records(piece: Piece, options: ReadOptions, any_fields: bool = False) -
 
 
 def _records(piece: Piece, options: ReadOptions, any_fields: bool) -> Iterator[Record]:
+    known = known_names(options)
     match Format.of(piece.file.path).layout:
         case "parquet":
-            return read_parquet(piece, known_names(options))
+            return read_parquet(piece, known, any_fields)
         case "arrow":
-            return read_arrow(piece.file, known_names(options))
+            return read_arrow(piece.file, known, any_fields)
         case "table":
-            source = TextFile.of(piece.file, options.encoding)
-            return read_delimited(source, known_names(options), any_fields)
+            return read_delimited(TextFile.of(piece.file, options.encoding), known, any_fields)
         case "json":
             return read_json(piece, TextFile.of(piece.file, options.encoding))
         case "text":

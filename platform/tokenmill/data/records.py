@@ -1,6 +1,7 @@
 """What readers yield: values that know where in a file they stand."""
 
 import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -58,6 +59,14 @@ class Problem:
 
 class BadRow(Exception):
     """The reason. Whoever knows the row's place adds it."""
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | Sequence) and not isinstance(value, bytes):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
 
 
 @functools.lru_cache(1)

@@ -71,6 +71,9 @@ class DataManifest(Losses, Manifest):
     def split(self, split: Split) -> list[ShardEntry]:
         return [shard for shard in self.shards if shard.split == split]
 
+    def tokens(self, split: Split) -> int:
+        return sum(shard.tokens for shard in self.split(split))
+
 
 def missing_shards(folder: Location, shards: Sequence[ShardEntry]) -> list[str]:
     """Or cut short."""

@@ -137,12 +137,12 @@ def _named(cells: list[str], names: list[str]) -> Any:
     return dict(zip(names, cells, strict=False))
 
 
-def read_parquet(piece: Piece, known: Set[str]) -> Iterator[Record]:
+def read_parquet(piece: Piece, known: Set[str], any_fields: bool) -> Iterator[Record]:
     from pyarrow import parquet
 
     with _seekable(piece.file) as file:
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        columns, first_row = _worth_reading(table.schema_arrow, known), 1
+        columns, first_row = _worth_reading(table.schema_arrow, known, any_fields), 1
         for group in range(table.num_row_groups):
             if piece.start <= group * piece.size // table.num_row_groups < piece.end:
                 batches = table.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
@@ -150,7 +150,7 @@ def read_parquet(piece: Piece, known: Set[str]) -> Iterator[Record]:
             first_row += table.metadata.row_group(group).num_rows
 
 
-def read_arrow(location: Location, known: Set[str]) -> Iterator[Record]:
+def read_arrow(location: Location, known: Set[str], any_fields: bool) -> Iterator[Record]:
     """The file format, or the stream format that `datasets` saves."""
     with _seekable(location) as file:
         if file.read_at(6, 0) == b"ARROW1":
@@ -159,7 +159,7 @@ def read_arrow(location: Location, known: Set[str]) -> Iterator[Record]:
         else:
             file.seek(0)
             batches = reader = pa.ipc.open_stream(file)
-        columns = _worth_reading(reader.schema, known)
+        columns = _worth_reading(reader.schema, known, any_fields)
         yield from _batch_rows((batch.select(columns) for batch in batches), location, 1)
 
 
@@ -174,13 +174,13 @@ def _seekable(file: Location) -> Iterator[pa.NativeFile]:
         yield pa.PythonFile(unpacked, "r")
 
 
-def _worth_reading(schema: pa.Schema, known: Set[str]) -> list[str]:
-    """Not images or embeddings."""
+def _worth_reading(schema: pa.Schema, known: Set[str], any_fields: bool) -> list[str]:
+    """Not images. Nor numbers, such as embeddings, unless any field may count."""
     types = {field.name: str(field.type) for field in schema}
     names = [
         name
         for name, kind in types.items()
-        if plain_name(name) in known or ("string" in kind and "binary" not in kind)
+        if plain_name(name) in known or ("binary" not in kind and (any_fields or "string" in kind))
     ]
     return names or schema.names
 
@@ -197,8 +197,11 @@ def _batch_rows(batches: Iterable[pa.RecordBatch], file: Location, first: int) -
 
 
 def _plain_rows(batch: pa.RecordBatch) -> list[Any]:
-    has_structs = any("struct" in str(field.type) for field in batch.schema)
-    return _without_nulls(batch.to_pylist()) if has_structs else batch.to_pylist()
+    rows = batch.to_pylist()
+    for name in (field.name for field in batch.schema if "struct" in str(field.type)):
+        for row in rows:
+            row[name] = _without_nulls(row[name])
+    return rows
 
 
 def _without_nulls(value: Any) -> Any:

@@ -3,13 +3,13 @@
 import datetime
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
+from tokenmill.data.conversations import Chat, Pair
 from tokenmill.data.decoding import open_bytes
-from tokenmill.data.documents import Chat, Pair
 from tokenmill.data.entries import Entry
 from tokenmill.data.pieces import text_size
 from tokenmill.data.records import Passage, Problem
@@ -18,7 +18,8 @@ from tokenmill.data.tally import Tally
 from tokenmill.errors import UserError
 from tokenmill.storage import Location
 from tokenmill.text.bulk import BulkEncoder
-from tokenmill.text.chat import ChatRenderer, EncodedChat
+from tokenmill.text.chat import ChatRenderer
+from tokenmill.text.chat_tokens import EncodedChat, WrittenChat, encode_chats
 from tokenmill.text.templates import with_chat_template
 from tokenmill.text.tokenizer import Tokenizer
 
@@ -86,16 +87,12 @@ class DocumentEncoder:
         )
 
     def _chats(self, group: Sequence[Entry], tally: Tally) -> Tokenized:
-        renderer, limit = self._renderer, self._max_tokens
+        limit, written = self._max_tokens, list(self._written(group, tally))
+        encoded = encode_chats(self._bulk, [side for _, sides in written for side in sides])
         kept: list[EncodedChat] = []
         identities: list[np.ndarray] = []
-        for place, number, document, text in group:
-            chats = document if isinstance(document, Pair) else [cast(Chat, document)]
-            try:
-                sides = [_learnable(renderer, chat) for chat in chats]
-            except UserError as error:
-                tally.bad_row(Problem(place, number, str(error)))
-                continue
+        for text, own in written:
+            sides = list(itertools.islice(encoded, len(own)))
             short = [EncodedChat(side.ids[:limit], side.loss_mask[:limit]) for side in sides]
             if not all(any(side.loss_mask) for side in short):
                 tally.counts["overlong_prompts"] += 1
@@ -113,6 +110,16 @@ class DocumentEncoder:
         )
         return Tokenized(rows, identities, rows.lengths)
 
+    def _written(
+        self, group: Sequence[Entry], tally: Tally
+    ) -> Iterator[tuple[str, list[WrittenChat]]]:
+        for place, number, document, text in group:
+            chats = document if isinstance(document, Pair) else [cast(Chat, document)]
+            try:
+                yield text, [_learnable(self._renderer, chat) for chat in chats]
+            except UserError as error:
+                tally.bad_row(Problem(place, number, str(error)))
+
 
 def _whole_file(file: Location) -> tuple[np.ndarray, int]:
     """An identity and a size that all passages of a document share, whoever reads them."""
@@ -121,11 +128,11 @@ def _whole_file(file: Location) -> tuple[np.ndarray, int]:
     return opening, text_size(file, file.info().size) // BYTES_PER_TOKEN
 
 
-def _learnable(renderer: ChatRenderer, chat: Chat) -> EncodedChat:
+def _learnable(renderer: ChatRenderer, chat: Chat) -> WrittenChat:
     if chat.messages:
-        encoded = renderer.encode(chat.messages, False, chat.tools, chat.unlearned)
-        if any(encoded.loss_mask):
-            return encoded
+        written = renderer.write(chat.messages, False, chat.tools, chat.unlearned)
+        if written.by_assistant.any():
+            return written
     raise UserError("it has no assistant text to learn from")
 
 

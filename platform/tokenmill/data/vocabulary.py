@@ -21,6 +21,7 @@ SAMPLE_CHARACTERS = 256 << 20
 _MEASURED_CHARACTERS = 1 << 20
 _MAX_REPORTED = 32
 _STRETCHES = 256  # of a sample, from one large file
+_MEASURED_STRETCHES = 16  # entering a file reads megabytes, however little is taken
 
 
 def build_tokenizer(
@@ -56,15 +57,19 @@ def build_tokenizer(
 
 
 def sample(
-    sources: Sequence[Source], options: ReadOptions, characters: int, tally: Tally
+    sources: Sequence[Source],
+    options: ReadOptions,
+    characters: int,
+    tally: Tally,
+    stretches: int = _STRETCHES,
 ) -> Iterator[str]:
     """At most that much, from evenly spaced places. The rest of the inputs is not read."""
     size = max(corpus_size(sources), 1)
     share, allowance = characters / size, 0.0
-    worth_opening = characters / _STRETCHES / 4
+    worth_opening = characters / stretches / 4
     for source in sources:
         # Backwards, so that a file that cannot be entered midway gives all its share at the start.
-        for piece in reversed([*cut(source, max(size // _STRETCHES, characters // 32))]):
+        for piece in reversed([*cut(source, max(size // stretches, characters // 32))]):
             allowance += share * piece.weight
             if allowance < min(piece.weight, worth_opening):
                 continue
@@ -80,7 +85,8 @@ def _bytes_per_token(
 ) -> dict[str, float]:
     encoder, measured = BulkEncoder(tokenizer), {}
     for name, group in _named_groups(sources).items():
-        if texts := list(sample(group, options, _MEASURED_CHARACTERS, Tally(skip_bad_rows=True))):
+        tally = Tally(skip_bad_rows=True)
+        if texts := list(sample(group, options, _MEASURED_CHARACTERS, tally, _MEASURED_STRETCHES)):
             size = sum(len(text.encode()) for text in texts)
             measured[name] = round(size / max(len(encoder.encode(texts)[0]), 1), 2)
     return measured

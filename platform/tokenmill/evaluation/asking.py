@@ -11,7 +11,7 @@ from tokenmill.engine.request import Request, SamplingParams
 from tokenmill.engine.texts import run_as_text
 from tokenmill.evaluation.subject import Advance, Ask, Reply, parsed_call
 from tokenmill.text.chat import ChatRenderer
-from tokenmill.text.grammars import literal
+from tokenmill.text.grammars import choice_rule
 from tokenmill.text.stream import TextStream
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import CallParser, call_grammar
@@ -49,7 +49,7 @@ class Asker:
     def begin(self, engine: Engine, ask: Ask) -> Answer:
         tokenizer, request = self._tokenizer, None
         if isinstance(ask.prompt, str):
-            ids = tokenizer.bos_ids + tokenizer.encode_literal(ask.prompt).ids or [tokenizer.eos_id]
+            ids = tokenizer.as_prompt(tokenizer.encode_literal(ask.prompt).ids)
         else:
             ids = self._renderer.encode(ask.prompt, True, ask.tools).ids
         if (room := min(ask.max_tokens, engine.max_length - len(ids))) > 0:
@@ -71,7 +71,7 @@ class Asker:
     def _grammar(self, ask: Ask) -> str | None:
         if ask.tools:
             return call_grammar(self._tokenizer, ask.tools, False, True, None)
-        return f"start: {' | '.join(map(literal, ask.one_of))}" if ask.one_of else None
+        return f"start: {choice_rule(ask.one_of)}" if ask.one_of else None
 
     @functools.cached_property
     def _renderer(self) -> ChatRenderer:

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -48,7 +49,7 @@ class Code(Asked):
         check_sandbox()
 
     def read(self, fields: Fields) -> Iterator[Question]:
-        question = question_in({"prompt": fields.get("text", "")} | fields)
+        question = question_in({"prompt": fields["text"]} | fields if "text" in fields else fields)
         tests = as_texts(first_of(fields, *TESTS), "tests")
         setup = as_texts(first_of(fields, "test_setup_code", "test_imports", default=[]), "setup")
         program, opening = _calling_all("\n".join([*setup, *tests]), fields.get("entry_point")), ""
@@ -72,7 +73,7 @@ class Code(Asked):
         else:
             code = f"{opening}\n{_LANGUAGE.sub('', after).partition('```')[0] or written.strip()}"
         failure = failure_of(f"{code}\n\n{tests}")
-        if failure is None and failure_of(f"{opening}\n{tests}") is None:
+        if failure is None and _pass_unanswered(opening, tests):
             raise UserError(
                 f"these tests pass without any answer, so they check nothing:\n{tests[:400]}"
             )
@@ -84,6 +85,12 @@ class Code(Asked):
         seats = max(min(available_cores(), available_memory() // MEMORY_BYTES), 1)
         with ThreadPoolExecutor(seats) as pool:
             return list(pool.map(self.grade, questions, replies))
+
+
+@functools.cache
+def _pass_unanswered(opening: str, tests: str) -> bool:
+    """Remembered, because training grades many replies to each question."""
+    return failure_of(f"{opening}\n{tests}") is None
 
 
 def _parses(source: str) -> bool:

@@ -41,9 +41,8 @@ def _compare(name: str, before: TaskResult, after: TaskResult, tolerance: float)
     if not headline or (a["kind"] == "rubric" and headline != "score"):
         raise UserError(f"{name} has no row that was scored for both models")
     pairs = zip(before.rows, after.rows, strict=True)
-    if (lost := sum("score" in x and "score" not in y for x, y in pairs)) > _UNJUDGED_SHARE * a[
-        "rows"
-    ]:
+    lost = sum("score" in x and "score" not in y for x, y in pairs)
+    if lost > _UNJUDGED_SHARE * a["rows"]:
         raise UserError(
             f"{name}: the judge gave no verdict on {lost} of B's replies, so B cannot pass"
         )

@@ -28,14 +28,12 @@ def find_quotes(tasks: Sequence[Task], folders: Sequence[str], most_tokens: int)
     texts = {task.name: [task.kind.text_of(item) for item in task.items] for task in tasks}
     runs = np.unique(np.concatenate([r for own in texts.values() for r in quotable_runs(own)]))
     sets = [Mixture.read({folder: 1}).sets[0] for folder in folders]
-    sizes = [sum(shard.tokens for shard in one.manifest.split("train")) for one in sets]
-    log.info("Looking for the rows in the training shards")
     # The small sets, such as those for tuning, are the likeliest to hold a test.
+    sets.sort(key=lambda one: one.manifest.tokens("train"))
+    total = sum(one.manifest.tokens("train") for one in sets)
+    log.info("Looking for the rows in the training shards")
     overlap, found, scanned = Overlap(runs), np.empty(0, np.uint64), 0
-    slices = (
-        s for _, one in sorted(zip(sizes, sets, strict=True), key=_size) for s in _slices(one)
-    )
-    for text, tokens in slices:
+    for text, tokens in (piece for one in sets for piece in _slices(one)):
         if len(runs):
             found = np.union1d(found, np.concatenate([own for _, own in overlap.matches([text])]))
         if (scanned := scanned + tokens) >= most_tokens:
@@ -44,11 +42,7 @@ def find_quotes(tasks: Sequence[Task], folders: Sequence[str], most_tokens: int)
         name: Overlap(found).found_in(own).tolist() if len(found) else [False] * len(own)
         for name, own in texts.items()
     }
-    return Quotes(rows, {"shards": list(folders), "share_scanned": scanned / max(sum(sizes), 1)})
-
-
-def _size(sized: tuple[int, ShardSet]) -> int:
-    return sized[0]
+    return Quotes(rows, {"shards": list(folders), "share_scanned": scanned / max(total, 1)})
 
 
 def _slices(shards: ShardSet) -> Iterator[tuple[str, int]]:

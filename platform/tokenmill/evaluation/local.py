@@ -56,7 +56,7 @@ class LocalSubject:
             counts: list[int] = []  # of each passage's tokens
             for passages in part:
                 encoding = self._tokenizer.encode_literal("".join(passages))
-                windows += _windows(self._opening, encoding.ids, window)
+                windows += _windows(self._tokenizer.as_prompt([]), encoding.ids, window)
                 starts = [start for start, _ in encoding.offsets]
                 bounds = np.searchsorted(starts, np.cumsum([0, *map(len, passages[:-1])]))
                 counts += np.diff(bounds, append=len(starts)).tolist()
@@ -89,10 +89,6 @@ class LocalSubject:
     def _asker(self) -> Asker:
         return Asker(self.model)
 
-    @property
-    def _opening(self) -> list[int]:
-        return self._tokenizer.bos_ids or [self._tokenizer.eos_id]
-
     def _split(self, context: str, endings: Sequence[str]) -> Endings:
         """As lm-eval does: spaces at the join go with the ending, which is tokenized in place."""
 
@@ -103,7 +99,7 @@ class LocalSubject:
         for ending in endings:
             # An ending may merge wholly into the context's last token.
             tails.append(encode(context + ending)[len(own) :] or encode(ending))
-        return (self._tokenizer.bos_ids + own or self._opening), tails
+        return self._tokenizer.as_prompt(own), tails
 
     def _fit(
         self, context: Sequence[int], endings: Sequence[Sequence[int]]

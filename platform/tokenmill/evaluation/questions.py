@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tokenmill.data.documents import conversation_in
+from tokenmill.data.conversations import conversation_in
 from tokenmill.data.fields import NAMES
 from tokenmill.data.records import BadRow
 from tokenmill.evaluation.fields import Fields, as_truth
@@ -50,6 +50,8 @@ def question_in(fields: Fields) -> Question:
     if not any(message.content.strip() for message in messages if message.role != "system"):
         usual = ", ".join(NAMES["prompt"][:3])
         raise BadRow(f"it has no {usual} or messages. Its fields are {', '.join(fields)}")
+    if not all(isinstance(tool["function"], dict) and "name" in tool["function"] for tool in tools):
+        raise BadRow("each of its tools needs a name")
     return Question(messages, example=example, tools=tools)
 
 

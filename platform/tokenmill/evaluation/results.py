@@ -1,11 +1,13 @@
 """A folder of results: a summary of each task, and a JSON Lines file of its rows."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tokenmill.artifacts import Manifest
+from tokenmill.artifacts import MANIFEST, Manifest
+from tokenmill.checkpoint.manifest import EVALS
 from tokenmill.errors import DamagedFile, UserError
 from tokenmill.storage import Location
 
@@ -18,11 +20,27 @@ class EvaluationManifest(Manifest):
     identity: str
     tasks: dict[str, dict[str, Any]]
 
+    def scores(self) -> Iterator[tuple[str, str, float, list[float] | None]]:
+        """Each with its task and metric, and then its interval."""
+        for task, summary in self.tasks.items():
+            for metric, interval in summary["intervals"].items():
+                yield task, metric, summary[metric], interval
+
 
 @dataclass(frozen=True)
 class TaskResult:
     summary: dict[str, Any]
     rows: list[dict[str, Any]]
+
+
+def evaluation_stamps(run: Location) -> dict[str, str]:
+    """For each checkpoint that has scores, oldest first, something that changes with them."""
+    pattern = rf"{re.escape((run / EVALS).path)}/(step-\d+)/{re.escape(MANIFEST)}"
+    return {
+        found[1]: f"{info.size}:{info.mtime_ns}"
+        for info in (run / EVALS).listing(recursive=True)
+        if (found := re.fullmatch(pattern, info.path))
+    }
 
 
 def claim_results(folder: Location, identity: str, tasks: Mapping[str, str]) -> None:
@@ -42,7 +60,7 @@ def claim_results(folder: Location, identity: str, tasks: Mapping[str, str]) -> 
 
 def save_result(folder: Location, model: str, identity: str, name: str, result: TaskResult) -> None:
     """Beside those of the model's other tasks."""
-    (folder / f"{name}.jsonl").write("".join(json.dumps(r) + "\n" for r in result.rows).encode())
+    (folder / f"{name}.jsonl").write_json_lines(result.rows)
     earlier = EvaluationManifest.find(folder)
     tasks = (earlier.tasks if earlier else {}) | {name: result.summary}
     EvaluationManifest(model=model, identity=identity, tasks=tasks).write(folder)

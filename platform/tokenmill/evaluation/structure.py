@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from tokenmill.data.documents import conversation_in
+from tokenmill.data.conversations import conversation_in
 from tokenmill.data.records import BadRow
 from tokenmill.errors import UserError, checked
 from tokenmill.evaluation.fields import Fields, first_of, nested
@@ -100,7 +100,7 @@ class Tools(Asked):
         else:
             raise BadRow("it has no calls. Where none should be made, give an empty list")
         expected = [call["function"] for call in getattr(answer, "tool_calls", ())]
-        if unknown := {c["name"] for c in expected} - {t["function"].get("name") for t in tools}:
+        if unknown := {c["name"] for c in expected} - {t["function"]["name"] for t in tools}:
             raise BadRow(f"it expects a call of {unknown.pop()}, which is not among its tools")
         yield dataclasses.replace(question, expected=expected)
 

@@ -8,13 +8,12 @@ from typing import Any
 
 from tokenmill.artifacts import fingerprint
 from tokenmill.data.decoding import NOT_TEXT, undecoded_at
-from tokenmill.data.documents import strings_in
 from tokenmill.data.fields import NAMES, plain_name
 from tokenmill.data.formats import Format
 from tokenmill.data.options import ReadOptions
 from tokenmill.data.pieces import Piece, corpus_size
 from tokenmill.data.readers import read_records
-from tokenmill.data.records import BadRow, LeftOut, Passage, Record, Unreadable
+from tokenmill.data.records import BadRow, LeftOut, Passage, Record, Unreadable, strings_in
 from tokenmill.data.sources import Source, find_sources
 from tokenmill.errors import UserError, checked
 from tokenmill.evaluation import answers, code, judging, likelihoods, needles, questions, structure
@@ -119,9 +118,16 @@ def _records(source: Source, encoding: str | None) -> Iterator[Record]:
             row = value if isinstance(value, dict) else row
             if undecoded_at("".join(strings_in(row))) is not None:
                 raise UserError(f"{place.name(number)}: {NOT_TEXT}")
-            yield Record(
-                place, number, {plain_name(k): v for k, v in row.items() if v not in (None, "")}
-            )
+            fields = {plain_name(k): v for k, v in row.items() if v not in (None, "")}
+            yield Record(place, number, _with_passage(fields))
+
+
+def _with_passage(fields: Fields) -> Fields:
+    """A question about a passage cannot be answered without it."""
+    passage = fields.get("passage") or fields.get("article") or fields.get("story")
+    if passage and "question" in fields and not any(name in fields for name in NAMES["input"]):
+        return {**fields, "context": passage}
+    return fields
 
 
 def _items(kind: Kind[Any], records: Sequence[Record]) -> Iterator[tuple[int, Fields, Any]]:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from tokenmill.artifacts import Manifest, fingerprint
@@ -56,9 +56,9 @@ def write_datasets(
         show(start)
         if not (part := out / "reviews" / f"{start:08d}.jsonl").exists():
             own = list(enumerate(questions[start : start + _PART_PROMPTS], start))
-            prompts = ({"prompt": list(map(vars, question.messages))} for _, question in own)
-            _write(
-                part, (p | r._asdict() for p, r in zip(prompts, reviewer.review(own), strict=True))
+            part.write_json_lines(
+                {"prompt": list(map(vars, question.messages))} | review._asdict()
+                for (_, question), review in zip(own, reviewer.review(own), strict=True)
             )
         reviews += map(json.loads, part.read().splitlines())
     show(len(questions))
@@ -74,15 +74,11 @@ def write_datasets(
         if review["outcome"] == better:
             sides = {"chosen": _said(review[better]), "rejected": _said(review[worse])}
             pairs.append({"prompt": review["prompt"]} | sides | mark)
-    _write(out / "chats.jsonl", chats)
-    _write(out / "pairs.jsonl", pairs)
+    (out / "chats.jsonl").write_json_lines(chats)
+    (out / "pairs.jsonl").write_json_lines(pairs)
     outcomes = dict(Counter(review["outcome"] for review in reviews))
     return {"folder": str(out), "chats": len(chats), "pairs": len(pairs), "outcomes": outcomes}
 
 
 def _said(text: str) -> list[dict[str, str]]:
     return [{"role": "assistant", "content": text}]
-
-
-def _write(file: Location, rows: Iterable[dict[str, Any]]) -> None:
-    file.write("".join(json.dumps(row) + "\n" for row in rows).encode())

@@ -90,13 +90,7 @@ class Reviewer:
         asks = []
         for chat, principle, *pair in zip(chats, principles, drafts, revisions, strict=True):
             draft, revision = (reply.text.strip() if reply.stopped else "" for reply in pair)
-            outcomes.append(
-                "unfinished"
-                if not (draft and revision)
-                else "unchanged"
-                if draft == revision
-                else None
-            )
+            outcomes.append(_unranked(draft, revision))
             for first, second in [] if outcomes[-1] else [(draft, revision), (revision, draft)]:
                 shown = {"conversation": as_conversation(chat), "first": first, "second": second}
                 asks.append(
@@ -107,6 +101,13 @@ class Reviewer:
         return [
             own or winners.get((next(verdicts), next(verdicts)), "undecided") for own in outcomes
         ]
+
+
+def _unranked(draft: str, revision: str) -> Outcome | None:
+    """Why there is nothing to rank, if there is not."""
+    if not (draft and revision):
+        return "unfinished"
+    return "unchanged" if draft == revision else None
 
 
 def _continued(

@@ -32,13 +32,13 @@ class BulkEncoder:
     """Gives the library's ids, except that special-token strings stay text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._characters_seen = tokenizer, 0
+        self.tokenizer, self._characters_seen = tokenizer, 0
         self._least_batch = 4 * available_cores()
 
     def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all texts, end to end, and how many each has."""
         self._characters_seen += sum(map(len, texts))
-        if self._characters_seen < FIRST_CHARACTERS or self._table is None:
+        if self._characters_seen < FIRST_CHARACTERS or not self.splits_known:
             ids, offsets = self._encode_each(texts)
             return ids, np.diff(offsets)
         encoded = [text.encode() for text in texts]
@@ -48,24 +48,26 @@ class BulkEncoder:
         return ids, np.diff(_offsets(counts)[starts.searchsorted(bounds)])
 
     @functools.cached_property
-    def _table(self) -> "WordTable | None":
-        """None if a word's tokens may depend on its neighbours."""
-        described = json.loads(self._tokenizer.files["tokenizer.json"])
-        if split_name(described) is None or any(
+    def splits_known(self) -> bool:
+        """Otherwise a word's tokens may depend on its neighbours."""
+        described = json.loads(self.tokenizer.files["tokenizer.json"])
+        return split_name(described) is not None and not any(
             re.search(r"\s", added.content) or added.lstrip or added.rstrip
-            for added in self._tokenizer.backend.get_added_tokens_decoder().values()
+            for added in self.tokenizer.backend.get_added_tokens_decoder().values()
             if not added.special
-        ):
-            return None
+        )
+
+    @functools.cached_property
+    def _table(self) -> "WordTable":
         from tokenmill.text.word_table import WordTable
 
         return WordTable(self._encode_words)
 
     @functools.cached_property
-    def _token_sizes(self) -> np.ndarray:
+    def token_sizes(self) -> np.ndarray:
         """In bytes. An added token that is not ASCII comes out too small."""
-        pieces = self._tokenizer.backend.get_vocab()
-        sizes = np.zeros(self._tokenizer.vocab_size, np.int64)
+        pieces = self.tokenizer.backend.get_vocab()
+        sizes = np.zeros(self.tokenizer.vocab_size, np.int64)
         sizes[list(pieces.values())] = list(map(len, pieces))
         return sizes
 
@@ -77,7 +79,7 @@ class BulkEncoder:
         cuts = np.ones(len(offsets), bool)
         cuts[1:-1] = ~_begins_word(letters, offsets[1:-1])
         cuts[::_JOINED_WORDS] = True
-        normalizes, data = self._tokenizer.backend.normalizer is not None, letters.tobytes()
+        normalizes, data = self.tokenizer.backend.normalizer is not None, letters.tobytes()
         while True:
             firsts = np.flatnonzero(cuts)
             bounds, words = offsets[firsts], np.diff(firsts)
@@ -87,7 +89,7 @@ class BulkEncoder:
             ids, id_bounds = self._encode_each(joined)
             if cuts.all():
                 return ids, id_bounds
-            reached = _offsets(self._token_sizes[ids])
+            reached = _offsets(self.token_sizes[ids])
             # A tokenizer may drop a byte that it lacks, or normalise. Then its words go singly.
             intact = np.diff(reached[id_bounds]) == np.diff(bounds)
             if normalizes:
@@ -111,7 +113,7 @@ class BulkEncoder:
                 count, size = count + 1, size + len(passage)
             firsts.append(count)
         encode = functools.partial(
-            self._tokenizer.literal.encode_batch_fast, add_special_tokens=False
+            self.tokenizer.literal.encode_batch_fast, add_special_tokens=False
         )
         ids, ends = array.array("I"), [0]
         # The library works on the next batch while this one's ids are copied out.
@@ -126,7 +128,7 @@ class BulkEncoder:
 
     def _passages(self, text: str) -> Iterator[str]:
         """Cuts a long text, so that it encodes in parallel, only where that changes no token."""
-        start, encode = 0, self._tokenizer.encode_literal
+        start, encode = 0, self.tokenizer.encode_literal
         for end in word_ends(text):
             before, after = text[end - 256 : end], text[end : end + 256]
             if encode(before).ids + encode(after).ids == encode(before + after).ids:

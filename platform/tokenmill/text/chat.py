@@ -14,6 +14,7 @@ import numpy as np
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.errors import UserError
+from tokenmill.text.chat_tokens import EncodedChat, WrittenChat, encode_chat
 from tokenmill.text.messages import CallingMessage, Message
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tools import Json, as_plain_turns, call_text
@@ -28,11 +29,6 @@ _THINK = re.compile(r"((?:<think>\s*)?</think>\s*|<think>\s*|\n</think>\s*)")
 class Segment(NamedTuple):
     author: Author
     text: str
-
-
-class EncodedChat(NamedTuple):
-    ids: list[int]
-    loss_mask: list[bool]  # the assistant's tokens, and the one that ends each of its turns
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -67,8 +63,7 @@ class ChatRenderer:
             self._template = _environment(now).from_string(source)
         except jinja2.TemplateError as error:
             raise UserError(f"the model's chat template is not valid: {error}") from None
-        specials = sorted(tokenizer.special_tokens.values(), key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
+        self._special = tokenizer.special_pattern
 
     def render(
         self,
@@ -99,12 +94,20 @@ class ChatRenderer:
         tools: Sequence[Json] = (),
         unlearned: Container[int] = (),
     ) -> EncodedChat:
-        """The ids of the rendered text, except that special-token strings in messages stay text."""
+        return encode_chat(self._tokenizer, self.write(messages, prompt_reply, tools, unlearned))
+
+    def write(
+        self,
+        messages: Sequence[Message],
+        prompt_reply: bool,
+        tools: Sequence[Json] = (),
+        unlearned: Container[int] = (),
+    ) -> WrittenChat:
         segments = self.render(messages, prompt_reply, tools, unlearned)
         text = "".join(segment.text for segment in segments)
         lengths = [len(segment.text) for segment in segments]
         in_message, by_assistant = (
-            np.repeat([segment.author in authors for segment in segments], lengths)
+            np.array([segment.author in authors for segment in segments]).repeat(lengths)
             for authors in (("user", "assistant"), ("assistant",))
         )
         for number, start, end in _call_spans(messages, text, in_message):
@@ -112,42 +115,7 @@ class ChatRenderer:
         if any(_THINK.search(m.content) for m in messages if m.role == "assistant"):
             for start, end in (tags.span() for tags in _THINK.finditer(text)):
                 by_assistant[start:end] = by_assistant[max(start - 1, 0) : end + 1].any()
-        tokens, learned = self._tokens(text, in_message), by_assistant.tobytes()
-        loss_mask = [1 in learned[start:end] for _, start, end in tokens]
-        spoken_until = None  # while only spaces have followed the assistant's text
-        for index, (token, start, end) in enumerate(tokens):
-            if loss_mask[index]:
-                spoken_until = index + 1
-            elif spoken_until is not None and not text[start:end].isspace():
-                if token in self._tokenizer.special_tokens:
-                    loss_mask[spoken_until : index + 1] = [True] * (index + 1 - spoken_until)
-                spoken_until = None
-        return EncodedChat([token for token, _, _ in tokens], loss_mask)
-
-    def _tokens(self, text: str, in_message: np.ndarray) -> list[tuple[int, int, int]]:
-        """(id, start, end). Between the template's special tokens, nothing else is special."""
-        tokenizer = self._tokenizer
-        encoding = tokenizer.backend.encode_batch([text], add_special_tokens=False)[0]
-        tokens: list[tuple[int, int, int]] = []
-        stretch: list[tuple[int, int, int]] = []
-
-        def close_stretch(until: int) -> None:
-            if any(token in tokenizer.special_tokens for token, _, _ in stretch):
-                base = tokens[-1][2] if tokens else 0
-                literal = tokenizer.encode_literal(text[base:until])
-                pairs = zip(literal.ids, literal.offsets, strict=True)
-                stretch[:] = [(token, base + start, base + end) for token, (start, end) in pairs]
-            tokens.extend(stretch)
-            stretch.clear()
-
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in tokenizer.special_tokens and not in_message[start:end].any():
-                close_stretch(start)
-                tokens.append((token, start, end))
-            else:
-                stretch.append((token, start, end))
-        close_stretch(len(text))
-        return tokens
+        return WrittenChat(text, in_message, by_assistant)
 
     def _marked(self, message: Message, learned: bool, mark: str, specials_only: bool) -> Message:
         """Special tokens are marked apart, so they keep their marks if a template cuts the rest."""

@@ -78,7 +78,16 @@ class Tokenizer:
             return {entry["name"]: entry["template"] for entry in template}.get("default")
         return template
 
-    @property
+    @functools.cached_property
+    def special_ids(self) -> dict[str, int]:
+        return {text: token for token, text in self.special_tokens.items()}
+
+    @functools.cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    @functools.cached_property
     def named_tokens(self) -> dict[str, str]:
         """`bos_token`, `eos_token` and the like."""
         return {
@@ -103,13 +112,16 @@ class Tokenizer:
         probe = self.backend.encode("a")
         return probe.ids[: probe.special_tokens_mask.index(0)]
 
+    def as_prompt(self, ids: list[int]) -> list[int]:
+        """With what goes before a text. An empty prompt starts a new document."""
+        return self.bos_ids + ids or [self.eos_id]
+
     def encode_prompt(self, text: str) -> list[int]:
-        """A raw prompt, in which special tokens count. An empty one starts a new document."""
+        """A raw prompt, in which special tokens count."""
         # The batch call releases the GIL.
         ids = self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        if ids[: len(self.bos_ids)] != self.bos_ids:
-            ids = self.bos_ids + ids
-        return ids or [self.eos_id]
+        start = len(self.bos_ids)
+        return self.as_prompt(ids[start:] if ids[:start] == self.bos_ids else ids)
 
     def encode_literal(self, text: str) -> tokenizers.Encoding:
         return self.literal.encode_batch([text], add_special_tokens=False)[0]

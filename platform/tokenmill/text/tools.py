@@ -29,6 +29,12 @@ def call_text(name: str, arguments: Any) -> str:
     )
 
 
+def said_in(message: Json) -> str:
+    """Its content, and then each of its calls."""
+    calls = [call_text(**call["function"]) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message["content"], *calls]))
+
+
 def as_plain_turns(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
     """Tools, calls and results as text, for a template that lacks this format."""
     turns: list[Json] = []
@@ -37,10 +43,7 @@ def as_plain_turns(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json
         if are_results:
             results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
             run = [{"role": "user", "content": "\n".join(results)}]
-        for message in run:
-            calls = [call_text(**call["function"]) for call in message.get("tool_calls", ())]
-            content = "\n".join(filter(None, [message["content"], *calls]))
-            turns.append({"role": message["role"], "content": content})
+        turns += [{"role": message["role"], "content": said_in(message)} for message in run]
     if not tools:
         return turns
     described = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)

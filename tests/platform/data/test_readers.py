@@ -109,7 +109,8 @@ def test_a_quote_in_an_unquoted_tsv_file_is_text(tmp_path):
 
 def test_empty_and_null_texts_are_counted(tmp_path):
     (tmp_path / "a.csv").write_text('text\na\n""\n')
-    parquet.write_table(pa.table({"id": [1, 2], "text": ["b", None]}), tmp_path / "b.parquet")
+    table = pa.table({"id": [1, 2], "text": ["b", None], "meta": [{"source": "web"}] * 2})
+    parquet.write_table(table, tmp_path / "b.parquet")
     assert contents(tmp_path, tally=(tally := Tally(False))) == ["a", "b"]
     assert tally.counts == {"empty_documents": 2}
 

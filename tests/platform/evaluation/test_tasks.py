@@ -4,9 +4,11 @@ import csv
 import json
 from fractions import Fraction
 
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from tests.helpers import write_jsonl
 from tokenmill.errors import UserError
@@ -197,3 +199,29 @@ def test_a_needle_lies_at_its_depth_in_a_context_of_its_length(read):
     found = [(row["length"], row["depth"]) for row in result.rows if row["correct"]]
     assert found == [*((400, d) for d in (0, 0.25, 0.5, 0.75, 1)), (2000, 0.75), (2000, 1)]
     assert 1850 < len(forgetful.asks[-1].prompt[0].content.split()) < 2000
+
+
+@pytest.mark.parametrize("fields", [{"choices": ["a", "b"], "gold": 1}, {"should_refuse": True}])
+def test_parquet_keeps_the_columns_that_are_not_text(read, tmp_path, fields):
+    rows = [{"prompt": "?"} | fields]
+    parquet.write_table(pa.Table.from_pylist(rows), file := tmp_path / "task.parquet")
+    assert read_tasks([str(file)], Settings())[0].items == read(rows).items
+
+
+@pytest.mark.parametrize("name", ["prompt", "question", "instruction", "text"])
+def test_code_is_asked_for_under_any_usual_name(read, name):
+    (question,) = read([{name: "Write f.", "tests": "assert f()"}]).items
+    assert question.messages[0].content == "Write f."
+
+
+def test_a_tool_needs_a_name(read):
+    with pytest.raises(UserError, match="line 1: each of its tools needs a name"):
+        read([{"prompt": "?", "tools": [{"type": "web_search"}], "calls": []}])
+
+
+def test_a_question_keeps_the_passage_that_it_is_about(read):
+    row = {"Article": "Herons wade.", "question": "Which?"}
+    (choice,) = read([row | {"options": ["x", "y"], "answer": "B"}]).items
+    assert choice.context == "Herons wade.\nQuestion: Which?\nAnswer:"
+    (asked,) = read([row | {"answer": "herons"}]).items
+    assert asked.messages[-1].content == "Which?\n\nHerons wade."

@@ -12,7 +12,11 @@ from tokenmill.errors import UserError
 from tokenmill.storage import Location
 from tokenmill.text import bulk, word_table
 from tokenmill.text.bulk import BulkEncoder
+from tokenmill.text.chat import ChatRenderer
+from tokenmill.text.chat_tokens import encode_chat, encode_chats
+from tokenmill.text.messages import Message
 from tokenmill.text.stream import TextStream
+from tokenmill.text.templates import with_chat_template
 from tokenmill.text.tokenizer import Tokenizer
 from tokenmill.text.tokenizer_training import SPECIAL_TOKENS, train_tokenizer
 
@@ -74,7 +78,7 @@ def encoders(request, tokenizer, unigram):
         for name, size in {"MAX_WORDS": 512, "_CHUNK_WORDS": 200, "MAX_LETTERS": 9000}.items():
             patch.setattr(word_table, name, size)
         encoder = BulkEncoder(chosen)
-        assert (encoder._table is None) == (request.param in ("prefixed", "spaced"))
+        assert encoder.splits_known != (request.param in ("prefixed", "spaced"))
         yield chosen, encoder
 
 
@@ -124,3 +128,14 @@ def test_a_stop_string_never_leaks(tokenizer, text, stop):
     stopped = bool(stop) and stop[0] in text
     assert "".join(pieces) == (text.partition(stop[0])[0] if stopped else text)
     assert (stream.finish_reason == "stop") == stopped
+
+
+SAID = st.lists(st.sampled_from([*PARTS, "<|im_end|>", "<think>"]), max_size=12).map("".join)
+
+
+@given(st.lists(st.lists(SAID, min_size=1, max_size=4), max_size=4))
+def test_chats_in_bulk_get_the_ids_and_masks_that_they_get_alone(encoders, contents):
+    tokenizer, encoder = encoders
+    renderer, roles = ChatRenderer(with_chat_template(tokenizer)), ["user", "assistant"] * 2
+    chats = [renderer.write(list(map(Message, roles, own)), False) for own in contents]
+    assert list(encode_chats(encoder, chats)) == [encode_chat(tokenizer, chat) for chat in chats]
