@@ -113,6 +113,8 @@ def _training_lines(training: dict[str, Any]) -> dict[str, str]:
             f"memory at stage {stage}": _gigabytes(size)
             for stage, size in training["memory_bytes_by_stage"].items()
         },
+        "GPUs that train.batch_size keeps busy": f"{training['busy_share']:.0%}",
+        "ZeRO has each GPU send": f"{_gigabytes(training['link_bytes_per_s'])}/s",
         "tokens/s": f"{training['tokens_per_s']:,} at {training['assumed_mfu']:.0%} MFU",
         "hours": f"{training['hours']:,.2f}",
         "cost": f"${training['dollars']:,.2f} at ${training['dollars_per_gpu_hour']:.2f}/h",

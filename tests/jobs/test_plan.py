@@ -1,10 +1,12 @@
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import transformers
 
+from tests.pages import PAGES
 from tokenmill.planning.gpus import gpu_reported_as
 from tokenmill.planning.scaling import Rung, ScalingLaw, fit_law
 
@@ -39,6 +41,49 @@ def test_what_it_recommends_fits(plan, preset, gpu):
     advice = [f"train.{key}={value}" for key, value in found["recommended"].items()]
     assert training(*advice, f"train.workers={found['workers']}")["fits_as_configured"]
     assert found["dollars"] == pytest.approx(2 * found["workers"] * found["hours"])
+
+
+def test_gpus_beyond_the_batchs_rows_add_no_speed(plan):
+    def training(workers):
+        settings = "train.batch_size=64", "train.zero_stage=2", f"train.workers={workers}"
+        return plan("1b", *settings, "--gpu", "H100")["gpus"]["H100"]["training"]
+
+    one, full, idle = map(training, (1, 64, 256))
+    assert (
+        idle["tokens_per_s"]
+        == full["tokens_per_s"]
+        == pytest.approx(64 * one["tokens_per_s"], 1e-3)
+    )
+    assert (full["busy_share"], idle["busy_share"]) == (1, 0.25)
+    assert one["link_bytes_per_s"] == 0
+    whole = plan("1b", "train.batch_size=64")
+    step_seconds = whole["tokens"] / whole["steps"] / full["tokens_per_s"]
+    each_way = 2 * whole["parameters"] * 63 / 64
+    assert full["link_bytes_per_s"] == pytest.approx(3 * each_way / step_seconds, 1e-3)
+
+
+@pytest.mark.parametrize("preset", ["1b", "7b", "moe-30b"])
+def test_each_zero_stage_needs_less_than_the_one_before(plan, preset):
+    found = plan(preset, "train.workers=1024")["gpus"]["H100"]["training"]
+    sizes = list(found["memory_bytes_by_stage"].values())
+    assert sizes == sorted(sizes, reverse=True)
+
+
+def test_the_manuals_worked_plans_are_what_it_prints(plan):
+    rows = re.findall(
+        r"^\| `((?:7b|moe-30b) .*?)` \| (.*) \|$", PAGES["benchmarks.md"].read_text(), re.M
+    )
+    assert rows
+    for settings, cells in rows:
+        found = plan(*settings.split(), "--gpu", "H100")["gpus"]["H100"]["training"]
+        assert cells.split(" | ") == [
+            f"{sum(found['memory_bytes'].values()) / 1e9:.0f}",
+            f"{found['busy_share']:.0%}",
+            f"{found['link_bytes_per_s'] / 1e9:.0f}",
+            f"{found['tokens_per_s'] / 1e6:.2f}M",
+            f"{found['hours']:.1f}",
+            f"${found['dollars']:,.0f}",
+        ]
 
 
 def test_a_model_that_cannot_fit_gets_no_advice(plan, tokenmill):

@@ -70,6 +70,10 @@ class ModelConfig:
         return self._parameters(self.experts_per_token)
 
     @property
+    def expert_parameters(self) -> int:
+        return self.layers * self.experts * 3 * self.width * self.mlp_width
+
+    @property
     def table_parameters(self) -> int:
         """Of the embeddings and the head."""
         positions = self.context if self.rope_theta is None else 0

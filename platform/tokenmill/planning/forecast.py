@@ -52,20 +52,38 @@ def forecast_training(job: Job, gpu: Gpu) -> dict[str, Any]:
         by_stage[str(stage)] = sum(training_memory(advised, variant, workers))
     mfu = _MFU_WITH_EXPERTS if model.experts else _MFU
     mfu *= 3 / 4 if advised.train.activation_checkpointing else 1
-    rate = workers * gpu.flops * mfu / model.flops_per_token(train.sequence_length)
+    rows = math.ceil(train.batch_size / workers)
+    busy = train.batch_size / rows  # a step lasts as long as the worker with the most rows
+    rate = busy * gpu.flops * mfu / model.flops_per_token(train.sequence_length)
     hours = job.tokens / rate / 3600
+    sent = _sent_in_a_step(job, execution, workers, math.ceil(rows / execution.micro_batch))
     return {
         "workers": workers,
         "fits_as_configured": _fits(job, gpu, workers),
         "recommended": advice,
         "memory_bytes": training_memory(advised, execution, workers)._asdict(),
         "memory_bytes_by_stage": by_stage,
+        "busy_share": round(busy / workers, 3),
+        "link_bytes_per_s": round(sent * train.steps / (3600 * hours)),
         "assumed_mfu": round(mfu, 3),
         "tokens_per_s": round(rate),
         "hours": hours,
         "dollars_per_gpu_hour": gpu.price,
         "dollars": hours * workers * gpu.price,
     }
+
+
+def _sent_in_a_step(job: Job, execution: Execution, workers: int, passes: int) -> float:
+    """By each worker, for ZeRO alone: the rows that travel to experts come on top."""
+    split, experts = job.train.expert_parallel, job.model.expert_parameters
+    dense = (job.model.parameters - experts) * (1 - 1 / workers)
+    weights = dense + experts / split * (1 - split / workers)
+    trained = job.trained_parameters * (1 - 1 / workers) if job.lora else weights
+    if execution.zero_stage == 3:
+        values = passes * (2 * weights + trained)
+    else:  # DeepSpeed all-reduces these gradients, which sends each twice
+        values = trained * (2 * (passes if execution.zero_stage == 2 else 1) + 1)
+    return values * (2 if execution.bf16 else 4)
 
 
 def forecast_serving(model: ModelConfig, gpu: Gpu, length: int) -> dict[str, Any] | None:

@@ -4,8 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from tokenmill.model.config import ModelConfig
-from tokenmill.training.config import ON_POLICY, LoraSection, TrainSection
-from tokenmill.training.execution import Execution, bucket_elements, logit_rows
+from tokenmill.training.config import ON_POLICY, LoraSection, TrainSection, reward_kind
+from tokenmill.training.execution import Execution, bucket_elements, logit_rows, masks_whole_rows
 
 _RUNTIME = {False: 0.62e9, True: 2e9}  # Python and its libraries; CUDA's context and NCCL
 _CHECKPOINT_FILE = 1 << 30
@@ -43,15 +43,10 @@ class Memory(NamedTuple):
 
 
 def training_memory(job: Job, execution: Execution, workers: int) -> Memory:
-    model, train, stage, size = (
-        job.model,
-        job.train,
-        execution.zero_stage,
-        2 if execution.bf16 else 4,
-    )
+    model, train, stage = job.model, job.train, execution.zero_stage
+    size = 2 if execution.bf16 else 4
     total, trained, tables = model.parameters, job.trained_parameters, model.table_parameters
-    experts = model.layers * model.experts * 3 * model.width * model.mlp_width
-    held = total - experts + experts / train.expert_parallel
+    held = total - model.expert_parameters * (1 - 1 / train.expert_parallel)
     gathered = tables + 2 * (total - tables) / model.layers
     weights = size * (total / workers + gathered if stage == 3 else held)
     owned = trained / workers if stage else min(held, trained)
@@ -66,13 +61,13 @@ def training_memory(job: Job, execution: Execution, workers: int) -> Memory:
     on_device = not (execution.gpu and train.offload_optimizer)
     stepping = 4 * owned * (stage in (1, 2)) * on_device
     saving = 0 if execution.gpu else _saving(size * total, 4 * trained * (moments + 1), workers)
-    saving -= 4 * trained * (stage == 0)  # without ZeRO, the gradients are gone by then
+    saving = max(saving - 4 * trained * (stage == 0), 0)  # without ZeRO, gradients are gone by then
     passing = max(loss, stepping, saving)
     if saving and workers > 1:  # as measured, gathering tensors reuses little of what was freed
         passing = max(loss, stepping) + saving
     if train.objective in ON_POLICY:  # the engine, the reference, and a reward model of that size
         passing = max(passing, size * total)
-        has_reward_model = train.reward != "eval" and ".py" not in (train.reward or "")
+        has_reward_model = reward_kind(train.reward or "") == "model"
         weights += size * total * (bool(train.kl_weight) + has_reward_model)
     parts = (
         weights,
@@ -96,11 +91,11 @@ def _activations_per_token(model: ModelConfig, train: TrainSection, execution: E
     experts = model.experts_per_token
     norms = 3 * 2 * model.width + 2 * (queries + keys) * model.qk_norm
     attention = 2 * queries + 2 * keys
-    mlp = (4 if model.gated_mlp else 2) * model.mlp_width * (
-        experts or 1
-    ) + 2 * experts * model.width
+    inner = (4 if model.gated_mlp else 2) * model.mlp_width
+    mlp = inner * (experts or 1) + 2 * experts * model.width
     block = size * (norms + attention + mlp)
-    mask = 0 if execution.gpu and execution.compile else size * train.sequence_length
+    length, flex = train.sequence_length, execution.gpu and execution.compile
+    mask = size * length * (masks_whole_rows(length, execution.gpu) and not flex)
     if train.activation_checkpointing:
         return model.layers * size * model.width + 2 * block + mask
     return (model.layers + 1) * block + mask
