@@ -4,3 +4,4 @@ run:
   dir: runs/demo
 train:
   workers: 2
+  device: cpu  # or it would need two GPUs

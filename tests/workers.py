@@ -7,7 +7,7 @@ import traceback
 
 import cloudpickle
 
-from tokenmill.machine import stop_preempting
+from tokenmill.process import stop_preempting
 
 
 def _serve(rank, world, store, pipe):

@@ -1,9 +1,12 @@
 """The `tokenmill` command."""
 
+import atexit
 import contextlib
+import gc
 import io
 import sys
 from collections.abc import Iterator
+from typing import Annotated
 
 import typer
 
@@ -15,6 +18,7 @@ from tokenmill_jobs.commands import (
     jobs,
     k8s,
     measuring,
+    serving,
     training,
     tuning,
 )
@@ -36,13 +40,13 @@ app.command("eval")(measuring.evaluate)
 for verb in (
     measuring.compare,
     inference.generate,
-    inference.serve,
-    inference.promote,
-    inference.rollback,
+    serving.serve,
+    serving.promote,
+    serving.rollback,
     tuning.feedback,
     tuning.merge,
     inference.export,
-    inference.bench,
+    serving.bench,
     dashboard.dashboard,
     k8s.k8s,
 ):
@@ -56,10 +60,23 @@ for action in (jobs.status, jobs.logs, jobs.stop):
 app.add_typer(jobs_app, name="jobs")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("tokenmill", version("tokenmill"))
+        raise typer.Exit
+
+
 @app.callback()
-def _before_any_command(context: typer.Context) -> None:
+def _before_any_command(
+    context: typer.Context,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
     from tokenmill_jobs.console import show_logs
-    from tokenmill_jobs.launcher import interrupt, on_stop_signals
+    from tokenmill_jobs.signals import interrupt, on_stop_signals
 
     show_logs()
     context.with_resource(on_stop_signals(interrupt))
@@ -68,6 +85,7 @@ def _before_any_command(context: typer.Context) -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
+    atexit.register(gc.freeze)  # or Python's last collections walk all of torch, for half a second
     with exit_on_errors():
         app()
 

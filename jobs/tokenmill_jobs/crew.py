@@ -44,9 +44,13 @@ def possible_nodes() -> Nodes:
     return max(live_nodes(), allowed, key=len)
 
 
+def _on_gpus(device: str | None, nodes: Nodes) -> bool:
+    return device == "cuda" or (device != "cpu" and any(node.get("GPU") for node in nodes))
+
+
 def check_room(key: str, count: int, device: str | None, nodes: Nodes, gpus_each: int = 1) -> bool:
     """Returns whether they will run on GPUs."""
-    gpu = device == "cuda" or (device != "cpu" and any(node.get("GPU") for node in nodes))
+    gpu = _on_gpus(device, nodes)
     needs = {"GPU": float(gpus_each)} if gpu else {"CPU": 1.0}
     if (seats := Crew(count, count, needs).seats(nodes)) < count:
         each = f"{gpus_each} GPU{'s' * (gpus_each > 1)}" if gpu else "a core"
@@ -57,18 +61,10 @@ def check_room(key: str, count: int, device: str | None, nodes: Nodes, gpus_each
 def choose_crew(train: TrainSection, nodes: Nodes, can_grow: bool, possible: Nodes = ()) -> Crew:
     """Workers share out the cores. A cluster that `can_grow` may be asked for more than it has."""
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    gpu = (
-        any(node.get("GPU") for node in (*nodes, *possible))
-        if train.device == "auto"
-        else train.device == "cuda"
-    )
+    gpu = _on_gpus(train.device, [*nodes, *possible])
     least, most = train.workers or [max(gpus, 1) if gpu else 1] * 2
-    if gpu and least > gpus and not can_grow:
-        raise UserError(
-            f"training needs {least} GPUs and there are {gpus}: see train.workers, train.device"
-        )
-    if gpu and any(node.get("GPU") for node in possible):
-        check_room("train.workers", least, "cuda", possible)
+    if gpu and (not can_grow or _on_gpus(None, possible)):
+        check_room("train.workers and train.device", least, "cuda", possible or nodes)
     if not any(node.get("GPU" if gpu else "CPU") for node in nodes):  # they start from zero
         nodes = possible
     if gpu:

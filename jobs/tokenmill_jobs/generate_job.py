@@ -1,13 +1,14 @@
 """Continues one prompt in this process, without Ray."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tokenmill.language_model import LanguageModel
+if TYPE_CHECKING:
+    from tokenmill.language_model import LanguageModel
 
 
 def print_continuation(
-    model: LanguageModel, prompt: str, chat: bool, sampling: dict[str, Any], as_json: bool
+    model: "LanguageModel", prompt: str, chat: bool, sampling: dict[str, Any], as_json: bool
 ) -> None:
     pieces = []
     for piece in model.stream(

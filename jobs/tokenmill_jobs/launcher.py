@@ -7,15 +7,17 @@ import secrets
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
 from tokenmill.machine import available_cores
+from tokenmill_jobs.signals import interrupt, on_stop_signals
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+log = logging.getLogger(__name__)
+
 
 PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -41,24 +43,6 @@ TUNING = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 _watchdogs: list[subprocess.Popen[Any]] = []
-
-
-def interrupt(signal_number: int, frame: object = None) -> None:
-    raise KeyboardInterrupt
-
-
-@contextlib.contextmanager
-def on_stop_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> Iterator[None]:
-    # Under nohup, a hang-up stays ignored.
-    numbers = [
-        n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN
-    ]
-    earlier = {number: signal.signal(number, handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, previous in earlier.items():
-            signal.signal(number, previous)
 
 
 def make_ray_private(jobs_api: bool = False) -> None:
@@ -120,6 +104,7 @@ class Launcher:
         self._started, self._strangers = True, psutil.Process().children(recursive=True)
         for name, value in TUNING.items():
             os.environ.setdefault(name, value)
+        log.info("Starting Ray" if self.embedded else "Joining the Ray cluster")
         if self.embedded:
             make_ray_private()
         import ray

@@ -82,10 +82,8 @@ def _plan_stage(
 ) -> Plan:
     """Its folder is named for all that decides its result. So a change reruns it and the stages
     after it, and loses nothing."""
-    stages, shared = (
-        Location.of(recipe.run.dir) / STAGES,
-        recipe.train.model_fields_set & _INHERITED,
-    )
+    stages = Location.of(recipe.run.dir) / STAGES
+    shared = recipe.train.model_fields_set & _INHERITED
     sources = sources_fingerprint(find_sources(stage.data.inputs), stage.data.model_dump())
     own = stage.train.with_defaults(**{key: getattr(recipe.train, key) for key in shared})
     config = Config(

@@ -3,26 +3,24 @@
 import logging
 import signal
 import threading
-import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
 import ray
-from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer
+from ray.train import ControllerError
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
 from tokenmill.errors import UserError
-from tokenmill.tracking.wandb_link import WandbLink, wandb_link
+from tokenmill.tracking.wandb_link import WandbLink
 from tokenmill.training.plan import Plan
 from tokenmill.training.resume import check_resume
 from tokenmill_jobs.console import progress_bar
 from tokenmill_jobs.crew import Crew
-from tokenmill_jobs.launcher import interrupt, on_stop_signals
 from tokenmill_jobs.mailbox import new_mailbox
+from tokenmill_jobs.signals import interrupt, on_stop_signals
 from tokenmill_jobs.train_gauges import TrainGauges
-from tokenmill_jobs.train_worker import FileRendezvous, run_worker
+from tokenmill_jobs.train_group import ray_trainer
 
 log = logging.getLogger(__name__)
 logging.getLogger("ray.train").setLevel(logging.ERROR)
@@ -40,8 +38,8 @@ def _free_seats(crew: Crew) -> int:
 class Attempt:
     """Its size is fixed. Ray's elastic groups would resize without a save, and on stale counts."""
 
-    def __init__(self, plan: Plan, crew: Crew, step: int) -> None:
-        self._plan, self._crew, self._first_step = plan, crew, step
+    def __init__(self, plan: Plan, crew: Crew, step: int, wandb: WandbLink) -> None:
+        self._plan, self._crew, self._first_step, self._wandb = plan, crew, step, wandb
         self._workers = min(max(_free_seats(crew), crew.least), crew.most)
         self._signal: int | None = None
         self._stepping = False
@@ -51,23 +49,24 @@ class Attempt:
 
     def run(self, embedded: bool) -> BaseException | None:
         """Returns the failure, if a worker or its node had one."""
-        with wandb_link(self._plan) as wandb:
-            return self._run(embedded, wandb)
-
-    def _run(self, embedded: bool, wandb: WandbLink) -> BaseException | None:
+        device = "GPU" if self._crew.gpu else "CPU"
+        log.info("Starting %d worker%s (%s)", self._workers, "s" * (self._workers > 1), device)
+        if (idle := self._workers - self._plan.train.batch_size) > 0:
+            log.warning("%d of them will have no row to learn from: raise train.batch_size", idle)
         mailbox = new_mailbox()
-        with progress_bar("Training", self._plan.last_step, self._first_step) as show:
-            fitting = _in_background(self._trainer(mailbox, embedded).fit)
-            with on_stop_signals(self._on_signal):
-                done = False
-                while not done:
-                    done = not wait([fitting], timeout=0.25).not_done
-                    stop = self._signal is not None or self._can_grow()
-                    for event in ray.get(mailbox.collect.remote(stop)):
-                        self._handle(event, show, wandb)
-                    self._gauges.publish()
+        with (
+            ray_trainer(self._plan, self._crew, self._workers, mailbox, embedded) as trainer,
+            progress_bar("Training", self._plan.last_step, self._first_step) as show,
+            on_stop_signals(self._on_signal),
+        ):
+            fitting, done = _in_background(trainer.fit), False
+            while not done:
+                done = not wait([fitting], timeout=0.25).not_done
+                stop = self._signal is not None or self._can_grow()
+                for event in ray.get(mailbox.collect.remote(stop)):
+                    self._handle(event, show)
+                self._gauges.publish()
         ray.kill(mailbox)
-        (self._plan.folder / ".ray").delete()
         if self._signal is not None:
             log.info("Stopped. The same command resumes from step %d", check_resume(self._plan))
             raise KeyboardInterrupt
@@ -78,24 +77,6 @@ class Attempt:
             log.warning("Waiting for room for %d workers in the cluster", self._workers)
             return None
         return failure
-
-    def _trainer(self, mailbox: Any, embedded: bool) -> Any:
-        # Ray Train checks that every worker can write here. It stores none of our state.
-        scratch, crew = self._plan.folder / ".ray", self._crew
-        return TorchTrainer(
-            run_worker,
-            train_loop_config={"plan": self._plan, "mailbox": mailbox, "gpu": crew.gpu},
-            torch_config=FileRendezvous() if embedded else None,
-            scaling_config=ScalingConfig(
-                num_workers=self._workers, use_gpu=crew.gpu, resources_per_worker=crew.resources
-            ),
-            run_config=RunConfig(
-                name=uuid.uuid4().hex,
-                storage_path=scratch.path,
-                storage_filesystem=scratch.filesystem,
-                failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
-            ),
-        )
 
     def _can_grow(self) -> bool:
         if self._looks_with_room < _LOOKS_BEFORE_GROWING:
@@ -112,9 +93,7 @@ class Attempt:
             log.info("Saving a checkpoint. Press Ctrl-C again to stop without it")
         self._signal = number
 
-    def _handle(
-        self, event: dict[str, Any], show: Callable[[int, str], None], wandb: WandbLink
-    ) -> None:
+    def _handle(self, event: dict[str, Any], show: Callable[[int, str], None]) -> None:
         if "error" in event:
             self._gauges.publish()  # the rows that led to it
             raise UserError(event["error"])
@@ -122,14 +101,9 @@ class Attempt:
             log.log(event["log"][0], "%s", event["log"][1])
             return
         row = event["row"]
-        wandb.log(row)
+        self._wandb.log(row)
         self._gauges.record(row)
-        if not self._stepping:
-            self._stepping = True
-            device = "GPU" if self._crew.gpu else "CPU"
-            log.info(
-                "Running on %d worker%s (%s)", self._workers, "s" * (self._workers > 1), device
-            )
+        self._stepping = True
         if "skipped" in row:
             log.warning("Skipped step %d: %s", row["step"], row["skipped"])
         shown = "reward" if "reward" in row else "loss"

@@ -10,7 +10,7 @@ from pathlib import Path
 from tokenmill.data.loader import Loader
 from tokenmill.errors import JobFailed, UserError
 from tokenmill.storage import Location
-from tokenmill.tracking.wandb_link import wandb_link
+from tokenmill.tracking.wandb_link import WandbLink, wandb_link
 from tokenmill.training.plan import Plan
 from tokenmill.training.resume import check_resume
 from tokenmill_jobs.checkpoint_evals import evaluating_checkpoints
@@ -28,12 +28,11 @@ def run_training(launcher: Launcher, plan: Plan) -> Location:
     with _exclusive(plan.folder), contextlib.ExitStack() as stack:
         if step := check_resume(plan):
             log.info("%s is at step %d of %d", plan.folder, step, plan.train.steps)
-        stack.enter_context(wandb_link(plan))  # first, so that the last scores reach it
+        wandb = stack.enter_context(wandb_link(plan))  # first, so that the last scores reach it
         stack.enter_context(evaluating_checkpoints(plan))
         if step < plan.last_step:
             _announce_mixture(plan)
-            launcher.start()
-            _train_from(step, plan, launcher.embedded)
+            _train_from(step, plan, launcher, wandb)
     point = plan.resume_point()
     assert point is not None
     return point[0]
@@ -48,12 +47,14 @@ def _announce_mixture(plan: Plan) -> None:
             log.info("%s: %.3g%% of the rows, %.3g epochs", folder, 100 * share, passes)
 
 
-def _train_from(step: int, plan: Plan, embedded: bool) -> None:
+def _train_from(step: int, plan: Plan, launcher: Launcher, wandb: WandbLink) -> None:
+    launcher.start()
     from ray.autoscaler.sdk import request_resources
 
     from tokenmill_jobs.train_attempt import Attempt
 
     # Once: with its GPU nodes lost, a run must wait for others, not move to the CPU.
+    embedded = launcher.embedded
     possible = () if embedded else possible_nodes()
     crew, failures = choose_crew(plan.train, live_nodes(), not embedded, possible), 0
     with contextlib.ExitStack() as stack:
@@ -61,7 +62,7 @@ def _train_from(step: int, plan: Plan, embedded: bool) -> None:
             request_resources(bundles=[crew.resources] * crew.most)
             stack.callback(request_resources, bundles=[])
         while step < plan.last_step:
-            failure = Attempt(plan, crew, step).run(embedded)
+            failure = Attempt(plan, crew, step, wandb).run(embedded)
             reached = check_resume(plan)
             failures, step = (0 if reached > step else failures) + (failure is not None), reached
             if failures == _FAILURES_WITHOUT_PROGRESS:

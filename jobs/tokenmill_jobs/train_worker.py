@@ -1,21 +1,25 @@
 """What runs on each Ray Train worker."""
 
+import datetime
 import logging
 import os
-import tempfile
 from typing import Any
 
 import ray
 import ray.train
 import torch
-from ray.train.torch.config import TorchConfig, _set_torch_distributed_env_vars, _TorchBackend
+from ray.train.collective import broadcast_from_rank_zero
+from ray.train.torch import get_device
 
 from tokenmill.errors import UserError
-from tokenmill.machine import stop_preempting
+from tokenmill.machine import free_port
+from tokenmill.process import stop_preempting
 from tokenmill.training.execution import choose_execution
+from tokenmill.training.loop import Order, train
 from tokenmill.training.plan import Plan
 
 _SECONDS_BETWEEN_LOOKS = 1.0
+_PATIENCE = datetime.timedelta(minutes=30)  # with the slowest worker, in a collective
 
 
 class _LogsToDriver(logging.Handler):
@@ -34,7 +38,7 @@ class _Supervisor:
         self._unwatched_seconds = 0.0
         self._doomed_nodes: set[str] = set()
 
-    def __call__(self, row: dict[str, Any]) -> Any:
+    def __call__(self, row: dict[str, Any]) -> Order | None:
         stop = False
         if self._rank == 0:
             # The answer to the last post, which has had a whole step to come.
@@ -51,44 +55,32 @@ class _Supervisor:
         return "stop" if stop else "save" if notice else None
 
 
-class FileRendezvous(TorchConfig):
-    """Workers on one machine meet in a file. torch's TCP store would listen on every interface,
-    without a token, and ask the DNS server about its clients."""
-
-    @property
-    def backend_cls(self) -> type:
-        return _FileBackend
-
-
-class _FileBackend(_TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        with tempfile.NamedTemporaryFile(prefix="tokenmill-group-", delete=False) as store:
-            worker_group.execute(_set_torch_distributed_env_vars)
-            worker_group.execute(_join_group, store.name)  # the last to leave deletes the file
-
-
-def _join_group(store: str) -> None:
+def _join_group(rank: int, world: int, gpu: bool, meeting: str | None) -> None:
+    """Workers on one machine meet in a folder. torch's TCP store listens on every interface,
+    without a token, and asks the DNS server about its clients."""
     stop_preempting()
-    context, gpu = ray.train.get_context(), bool(ray.get_gpu_ids())
-    torch.distributed.init_process_group(
-        "nccl" if gpu else "gloo",
-        f"file://{store}",
-        rank=context.get_world_rank(),
-        world_size=context.get_world_size(),
-    )
+    if gpu:
+        torch.cuda.set_device(get_device())
+    if meeting:
+        store = f"file://{meeting}/group"
+    else:
+        host = ray.util.get_node_ip_address()
+        own = f"tcp://{f'[{host}]' if ':' in host else host}:{free_port()}"
+        store = broadcast_from_rank_zero(own)
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
+    torch.distributed.init_process_group("nccl" if gpu else "gloo", store, _PATIENCE, world, rank)
 
 
-def run_worker(job: dict[str, Any]) -> None:
-    os.environ["DS_ACCELERATOR"] = "cuda" if job["gpu"] else "cpu"  # read on import
-    from tokenmill.training.loop import train
-
-    plan: Plan = job["plan"]
-    mailbox, context = job["mailbox"], ray.train.get_context()
-    rank = context.get_world_rank()
+def run_worker(plan: Plan, mailbox: Any, gpu: bool, meeting: str | None) -> None:
+    context = ray.train.get_context()
+    rank, world = context.get_world_rank(), context.get_world_size()
+    _join_group(rank, world, gpu, meeting)
     if rank == 0:
         logging.getLogger("tokenmill").addHandler(_LogsToDriver(mailbox))
         logging.getLogger("tokenmill").setLevel(logging.INFO)
-    execution = choose_execution(plan.model, plan.train, job["gpu"], context.get_world_size())
+    execution = choose_execution(plan.model, plan.train, gpu, world)
+    if execution.compile:
+        logging.getLogger("tokenmill").info("Compiling the model, so the first step takes longer")
     try:
         train(plan, execution, _Supervisor(mailbox, rank))
     except UserError as error:

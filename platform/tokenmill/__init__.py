@@ -4,6 +4,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import UserError
+from tokenmill.process import uncollected
 
 if TYPE_CHECKING:
     from tokenmill.language_model import LanguageModel
@@ -16,6 +17,7 @@ def load(model: str | PathLike[str], **options: Any) -> "LanguageModel":
 
     The options are those of `tokenmill serve`, such as `quantize="int8"`.
     """
-    from tokenmill.language_model import LanguageModel  # torch takes seconds to import
+    with uncollected():
+        from tokenmill.language_model import LanguageModel
 
     return LanguageModel(str(model), **options)

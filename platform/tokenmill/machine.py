@@ -1,12 +1,8 @@
 """What this process may use, within its container's limits."""
 
-import contextlib
-import ctypes
 import math
 import os
-import platform
 import socket
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -54,22 +50,6 @@ def available_memory() -> int:
             cached = sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in kinds)
             free.append(limit[0] - used + cached)
     return min(free)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, so each training step would fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
-
-
-def stop_preempting() -> None:
-    """For this thread and those it starts. Otherwise gloo's polling thread, on waking, takes the
-    core from the very thread it waits for, and a small collective is five times slower."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # some sandboxes forbid it
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def free_port() -> int:

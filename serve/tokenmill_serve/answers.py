@@ -34,8 +34,8 @@ def event(value: dict[str, Any], name: str | None = None) -> str:
 
 
 class Reply(ABC):
-    def __init__(self, order: Order, model: str) -> None:
-        self.order, self.model, self.created = order, model, int(time.time())
+    def __init__(self, order: Order) -> None:
+        self.order, self.created = order, int(time.time())
         self.prompt_tokens = sum(map(len, order.prompts))
         self._parsers: dict[int, CallParser] = defaultdict(CallParser)
         self._begun: set[int] = set()

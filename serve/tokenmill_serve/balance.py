@@ -47,9 +47,7 @@ class PrefixHomes(Generic[Replica]):
 
 
 def _prefixes(order: Order) -> Iterator[int]:
-    prompt, prefix = (
-        order.prompts[0],
-        hash((order.version, order.params.adapter, order.params.cache_salt)),
-    )
+    prompt = order.prompts[0]
+    prefix = hash((order.version, order.params.adapter, order.params.cache_salt))
     for end in range(_PREFIX_STEP, min(len(prompt), _COMPARED_TOKENS) + 1, _PREFIX_STEP):
         yield (prefix := hash((prefix, *prompt[end - _PREFIX_STEP : end])))

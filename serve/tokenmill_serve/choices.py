@@ -28,12 +28,11 @@ class _Choice:
             self.request.matcher.check()
 
     def take(self) -> list[Piece]:
-        piece, has_news = (
-            Piece(self.number, self._text, self._scores, self.stream.finish_reason),
-            self._has_news,
-        )
+        if not self._has_news:
+            return []
+        piece = Piece(self.number, self._text, self._scores, self.stream.finish_reason)
         self._text, self._scores, self._has_news = "", [], False
-        return [piece] if has_news else []
+        return [piece]
 
 
 class Choices:

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from tokenmill.process import uncollected
 from tokenmill_serve.backend import Order, Progress
 from tokenmill_serve.balance import wanted_replicas
 from tokenmill_serve.board import Board
@@ -38,7 +39,8 @@ def _keep_listeners_private() -> None:
 class EngineReplica:
     async def __init__(self, settings: ServiceSettings) -> None:  # type: ignore[misc]
         # Here, because the front and Serve's controller import this module and need no torch.
-        from tokenmill_serve.replica import Replica
+        with uncollected():
+            from tokenmill_serve.replica import Replica
 
         _keep_listeners_private()
         name = serve.get_replica_context().replica_id.unique_id

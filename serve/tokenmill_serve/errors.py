@@ -22,13 +22,9 @@ def status_of(error: Exception) -> int:
         return error.status_code
     if isinstance(error, NotBegun):
         return 503
-    return (
-        400
-        if isinstance(error, UserError)
-        else HUNG_UP
-        if isinstance(error, ClientDisconnect)
-        else 500
-    )
+    if isinstance(error, ClientDisconnect):
+        return HUNG_UP
+    return 400 if isinstance(error, UserError) else 500
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:

@@ -51,7 +51,8 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         reports = self._board.reports()
-        yield GaugeMetricFamily("tokenmill_replicas", "Replicas that can answer", len(reports))
+        able = sum(report.can_serve for report in reports.values())
+        yield GaugeMetricFamily("tokenmill_replicas", "Replicas that can answer", able)
         version = GaugeMetricFamily(
             "tokenmill_model_info", "What is in service", labels=["version"]
         )

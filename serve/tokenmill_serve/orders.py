@@ -96,10 +96,16 @@ def _check_limits(order: Order, context: int) -> None:
             "tokens in all: lower n, or send fewer prompts"
         )
     if order.alternatives is not None:
-        held = 0 if order.stream else min(order.params.max_tokens or 0, context)
+        longest = order.params.max_tokens
+        if longest is None:  # the context alone bounds one choice well enough
+            longest = context * (order.choices > 1)
+        held = 0 if order.stream else min(longest, context)
         scored = order.score_prompt * prompt_tokens + order.choices * held
         if scored * (1 + order.alternatives) > _MAX_LOGPROBS:
-            raise UserError(f"a reply may hold {_MAX_LOGPROBS:,} log-probabilities: ask for fewer")
+            raise UserError(
+                f"a reply may hold {_MAX_LOGPROBS:,} log-probabilities: ask for fewer, "
+                "or give a lower max_tokens"
+            )
     if len(order.grammar or "") > _MAX_GRAMMAR_CHARACTERS:
         raise UserError(f"the schemas are over the limit of {_MAX_GRAMMAR_CHARACTERS >> 10} KiB")
     if order.grammar and order.params.ignore_eos:

@@ -30,7 +30,7 @@ class _ChoicesReply(Reply):
     def __init__(
         self, order: Order, model: str, body: GenerationBody, tokenizer: Tokenizer
     ) -> None:
-        super().__init__(order, model)
+        super().__init__(order)
         self.body, self.tokenizer = body, tokenizer
         self._head = {
             "id": new_id(self.PREFIX),

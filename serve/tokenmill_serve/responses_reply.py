@@ -15,7 +15,7 @@ _NOT_ECHOED = {"model", "input", "stream", "seed", "cache_salt"}
 
 class ResponsesReply(Reply):
     def __init__(self, order: Order, model: str, body: ResponsesBody) -> None:
-        super().__init__(order, model)
+        super().__init__(order)
         self._items: list[dict[str, Any]] = []
         self._numbers = itertools.count()
         self._response = {

@@ -23,6 +23,8 @@ from tokenmill_serve.responses_protocol import ResponsesBody
 from tokenmill_serve.responses_reply import ResponsesReply
 from tokenmill_serve.settings import ServiceSettings
 
+_Prepare = Callable[[Parsed, OrderWriter, str], Reply]  # the last is the model's name
+
 
 class Routes:
     def __init__(
@@ -40,24 +42,20 @@ class Routes:
         return JSONResponse(self._described(name))
 
     async def completions(self, request: Request) -> Response:
-        def prepare(body: CompletionBody, writer: OrderWriter) -> Reply:
-            return CompletionReply(
-                writer.completion(body), writer.adapter or self._name, body, writer.model.tokenizer
-            )
+        def prepare(body: CompletionBody, writer: OrderWriter, name: str) -> Reply:
+            return CompletionReply(writer.completion(body), name, body, writer.model.tokenizer)
 
         return await self._serve(request, CompletionBody, prepare)
 
     async def chat(self, request: Request) -> Response:
-        def prepare(body: ChatBody, writer: OrderWriter) -> Reply:
-            return ChatReply(
-                writer.chat(body), writer.adapter or self._name, body, writer.model.tokenizer
-            )
+        def prepare(body: ChatBody, writer: OrderWriter, name: str) -> Reply:
+            return ChatReply(writer.chat(body), name, body, writer.model.tokenizer)
 
         return await self._serve(request, ChatBody, prepare)
 
     async def responses(self, request: Request) -> Response:
-        def prepare(body: ResponsesBody, writer: OrderWriter) -> Reply:
-            return ResponsesReply(writer.chat(body.as_chat()), writer.adapter or self._name, body)
+        def prepare(body: ResponsesBody, writer: OrderWriter, name: str) -> Reply:
+            return ResponsesReply(writer.chat(body.as_chat()), name, body)
 
         return await self._serve(request, ResponsesBody, prepare)
 
@@ -99,10 +97,11 @@ class Routes:
         }
 
     async def _serve(
-        self, request: Request, kind: type[Parsed], prepare: Callable[[Parsed, OrderWriter], Reply]
+        self, request: Request, kind: type[Parsed], prepare: _Prepare[Parsed]
     ) -> Response:
         def for_current(body: Parsed) -> tuple[Parsed, Reply]:
-            return body, prepare(body, self._writer(getattr(body, "model", "")))
+            writer = self._writer(getattr(body, "model", ""))
+            return body, prepare(body, writer, writer.adapter or self._name)
 
         async def answer(body: Parsed, reply: Reply) -> Response:
             while True:

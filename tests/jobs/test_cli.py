@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -115,3 +116,8 @@ def test_one_wheel_holds_three_packages_and_the_presets(tmp_path):
     packages = {name.split("/")[0] for name in names if "dist-info" not in name}
     assert packages == {"tokenmill", "tokenmill_serve", "tokenmill_jobs"}
     assert "tokenmill_jobs/configs/tiny.yaml" in names
+
+
+def test_the_version_and_each_commands_purpose_are_shown_whole(tokenmill):
+    assert tokenmill("--version")[:2] == (0, f"tokenmill {version('tokenmill')}\n")
+    assert "...\n" not in tokenmill("--help")[1].partition("Commands:")[2]

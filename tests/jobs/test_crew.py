@@ -24,7 +24,7 @@ def test_workers_share_out_the_nodes(settings, nodes, crew, seats):
 
 
 def test_one_machine_is_not_asked_for_gpus_that_it_lacks():
-    with pytest.raises(UserError, match="needs 9 GPUs and there are 8"):
+    with pytest.raises(UserError, match="room for 8 with 1 GPU each, not for 9"):
         choose_crew(TrainSection(workers=9), [GPU_NODE], can_grow=False)
 
 

@@ -70,6 +70,11 @@ def test_a_recipe_arrives_whole_with_its_paths_in_the_storage(tmp_path):
     assert config == load_config("assistant", settings + placed)
 
 
+def test_a_tokenizer_may_be_where_only_the_pods_see_it(tmp_path):
+    _, config = job_for(tmp_path, "small", "tokenizer.path=./words")
+    assert config.tokenizer.path == "/shared/words"
+
+
 def test_a_service_is_split_as_plan_advises():
     service = only(parse(generate("models/Big_One", "--replicas=2:5")), "RayService")
     args = serve_config(service)["applications"][0]["args"]
@@ -106,6 +111,7 @@ def test_everything_goes_to_the_namespace_with_the_image():
         ("tiny --storage /data", "give a folder in /shared"),
         ("tiny --device cpu --gpu A100", "does nothing"),
         ("/shared/runs/mine", "add --like"),
+        ("./runs/mine", "add --like"),
         ("/shared/runs/mine --like 7b", "is a recipe"),
         ("models/7b --queue q", "are for a recipe"),
         ("models/Big_One --gpus-per-node 1", "needs 2 GPUs"),

@@ -28,10 +28,9 @@ stages:
 def trained(tokenmill, one, monkeypatch):
     """The plans that have been trained."""
     plans = []
-    monkeypatch.setattr("tokenmill_jobs.launcher.Launcher.start", lambda _: None)
     monkeypatch.setattr(
         "tokenmill_jobs.train_job._train_from",
-        lambda _, plan, __: (plans.append(plan), one.train(plan)),
+        lambda _, plan, *__: (plans.append(plan), one.train(plan)),
     )
     Path("recipe.yaml").write_text(RECIPE)
     write_jsonl(Path("text.jsonl"), [{"text": text} for text in sentences(300)])

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from tokenmill_jobs.launcher import interrupt, on_stop_signals
 from tokenmill_jobs.serve_job import serve_until_stopped
+from tokenmill_jobs.signals import interrupt, on_stop_signals
 
 
 @pytest.mark.timeout(60)

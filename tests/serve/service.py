@@ -42,15 +42,27 @@ def _with_replica(app, replica):
     return both
 
 
+def _started(version, options):
+    board = Board({})
+    board.post_wish(Wish(current=version))
+    replica = Replica("only", options, board)
+    asyncio.run(replica.start())
+    return board, replica
+
+
+def deployed_here(settings, first, resources, endpoint, embedded):
+    """Stands in for the part of `tokenmill serve` that needs Ray."""
+    board, replica = _started(first, settings.engine)
+    return listening(
+        _with_replica(create_app(settings, board, replica), replica), endpoint.listen()
+    )
+
+
 @contextlib.contextmanager
 def running(model, service=(), **options):
     """`service` changes the service's settings, and `options` the engine's."""
-    board = Board({})
-    board.post_wish(Wish(current=Version.of(model)))
-    replica = Replica(
-        "only", EngineOptions(**{"kv_tokens": 200_000, "threads": 1} | options), board
-    )
-    asyncio.run(replica.start())
+    engine = EngineOptions(**{"kv_tokens": 200_000, "threads": 1} | options)
+    board, replica = _started(Version.of(model), engine)
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)

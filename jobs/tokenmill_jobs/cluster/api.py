@@ -21,7 +21,7 @@ class ClusterApi:
         self._token = (
             os.environ.get("RAY_AUTH_TOKEN") or (Path(file).read_text() if file else "")
         ).strip()
-        self.url, self.host = url, self._server.host
+        self.url = url
 
     def submit(self, job: dict[str, Any]) -> None:
         self._call("POST", "/api/jobs/", job)

@@ -77,22 +77,15 @@ def _build(order: Order, nodes: Nodes) -> dict[str, Any]:
 
 def _evaluation(order: Order, nodes: Nodes) -> dict[str, Any]:
     options, needs = order.options, dict[str, int]()
-    written = options["model"] if options["each_checkpoint"] else options["out"] or "evals"
+    model, gpus = options["model"], options["tensor_parallel"]
+    written = model if options["each_checkpoint"] else options["out"] or "evals"
     out = _output(order, written, "the folder for results (--out)")
     settings = checked(Settings, **{key: options[key] for key in Settings.model_fields})
-    if Exam(options["files"], settings, judge=options["judge"]).tasks and not is_url(
-        options["model"]
-    ):
-        open_subject(options["model"])
-        gpu = check_room(
-            "--tensor-parallel", 1, options["device"], nodes, options["tensor_parallel"]
-        )
-        needs = (
-            {"entrypoint_num_gpus": options["tensor_parallel"]}
-            if gpu
-            else {"entrypoint_num_cpus": 1}
-        )
-    return {"writes": f"{out} ({options['model']})", "needs": needs}
+    if Exam(options["files"], settings, judge=options["judge"]).tasks and not is_url(model):
+        open_subject(model)
+        on_gpus = check_room("--tensor-parallel", 1, options["device"], nodes, gpus)
+        needs = {"entrypoint_num_gpus": gpus} if on_gpus else {"entrypoint_num_cpus": 1}
+    return {"writes": f"{out} ({model})", "needs": needs}
 
 
 def _service(order: Order, nodes: Nodes) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from tokenmill_jobs.cli import exit_on_errors
 from tokenmill_jobs.cluster.order import RESULT, STOPPED, VARIABLE, Order
 from tokenmill_jobs.commands import data, measuring, training
 from tokenmill_jobs.console import show_logs
-from tokenmill_jobs.launcher import interrupt, on_stop_signals
+from tokenmill_jobs.signals import interrupt, on_stop_signals
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": training.run,

@@ -1,4 +1,4 @@
-"""Checks a command on a cluster, submits it, and follows it."""
+"""Checks a command on a cluster, submits it, and waits for its end."""
 
 import contextlib
 import glob
@@ -8,13 +8,13 @@ import os
 import secrets
 import sys
 import tempfile
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
 
 from tokenmill.errors import JobFailed, UserError
 from tokenmill_jobs.cluster.api import CHECK, ENDED, ClusterApi
+from tokenmill_jobs.cluster.logs import log_lines, print_log
 from tokenmill_jobs.cluster.order import RESULT, STOPPED, VARIABLE, Order
 from tokenmill_jobs.console import harmless, print_result
 from tokenmill_jobs.direct_http import Unreachable
@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 
 _ENTRY = "exec python -m tokenmill_jobs.cluster.entry"
 _SECONDS_TO_SAVE = 1800  # Ray would kill a stopped job after three
-_SECONDS_OF_SILENCE, _SECONDS_TO_START = 120, 30
 _LARGEST_ORDER = 120_000  # Linux allows a variable 128 KiB
 
 
@@ -53,7 +52,7 @@ def check_on(
             ).name
         order = Order(command, options, config, version("tokenmill"), os.getcwd(), proof)
         name = _submit(api, order, CHECK)
-        lines = list(_lines(api, name, follow=True))
+        lines = list(log_lines(api, name, follow=True))
     status = api.job(name)["driver_exit_code"]
     if status == 2:
         raise UserError(f"on the cluster, {lines[-1].removeprefix('Error: ')}")
@@ -80,7 +79,7 @@ def run_on(
         return
     log.info("Submitted %s. Ctrl-C leaves it running", name)
     try:
-        show_logs(api, name, follow=True)
+        print_log(api, name, follow=True)
     except (KeyboardInterrupt, Unreachable):
         log.warning("The job goes on. To stop it: tokenmill jobs stop %s --cluster %s", name, url)
         raise
@@ -92,16 +91,6 @@ def run_on(
         raise JobFailed(harmless(job["message"]))
 
 
-def show_logs(api: ClusterApi, name: str, follow: bool, all_to_stdout: bool = False) -> None:
-    for line in _lines(api, name, follow):
-        is_result = all_to_stdout or line.startswith(RESULT)
-        print(
-            harmless(line.removeprefix(RESULT)),
-            file=sys.stdout if is_result else sys.stderr,
-            flush=True,
-        )
-
-
 def _submit(api: ClusterApi, order: Order, title: str, found: dict[str, Any] | None = None) -> str:
     name, found = f"{title.replace(' ', '-')}-{secrets.token_hex(4)}", found or {}
     if len(order.packed()) > _LARGEST_ORDER:
@@ -110,25 +99,3 @@ def _submit(api: ClusterApi, order: Order, title: str, found: dict[str, Any] | N
     job = {"submission_id": name, "entrypoint": _ENTRY, "runtime_env": {"env_vars": variables}}
     api.submit(job | {"metadata": {"writes": found.get("writes", "")}} | found.get("needs", {}))
     return name
-
-
-def _lines(api: ClusterApi, name: str, follow: bool) -> Iterator[str]:
-    """It rides out a short break in the connection."""
-    shown, heard, began = 0, time.monotonic(), time.monotonic()
-    while True:
-        try:
-            status = api.job(name)["status"]
-            ended, text = status in ENDED, "" if status == "PENDING" else api.logs(name)
-        except (Unreachable, JobFailed):
-            if not follow or time.monotonic() - heard > _SECONDS_OF_SILENCE:
-                raise
-            time.sleep(2)
-            continue
-        if status == "PENDING" and time.monotonic() - began > _SECONDS_TO_START:
-            log.warning("%s is waiting for room in the cluster", name)
-        *lines, _ = text.split("\n")
-        yield from (line for line in lines[shown:] if not line.startswith("Running entrypoint"))
-        if ended or not follow:
-            return
-        shown, heard = max(len(lines), shown), time.monotonic()
-        time.sleep(0.3 + len(text) / 100_000)  # each look fetches the whole log

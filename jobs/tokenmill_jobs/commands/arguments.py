@@ -15,6 +15,7 @@ Out = Annotated[str, Option(help="The folder to write.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Host = Annotated[str, Option(help="Beyond loopback, an API key is required.")]
 Port = Annotated[int, Option(min=1, max=65535)]
+AllowOpen = Annotated[bool, Option("--allow-open", help="Need no key beyond loopback.")]
 ApiKeys = Annotated[
     list[str] | None,
     Option("--api-key", help="Require this bearer key, or TOKENMILL_API_KEY. May be repeated."),
@@ -22,6 +23,10 @@ ApiKeys = Annotated[
 Quantize = Annotated[Literal["int8", "int4"] | None, Option(help="Round the weights, for speed.")]
 KvDtype = Annotated[
     Literal["float32", "float16", "bfloat16", "int8"] | None, Option(help="The KV cache's type.")
+]
+Speculate = Annotated[
+    str | None,
+    Option(metavar="lookup|off|MODEL", help="How to guess tokens. The text is the same."),
 ]
 Device = Annotated[Literal["cpu", "cuda"] | None, Option(help="By default, a GPU if there is one.")]
 TensorParallel = Annotated[int, Option(help="Split the model over this many GPUs.")]

@@ -19,7 +19,7 @@ def dashboard(
         Option("--allow-host", metavar="NAME", help="Answer under this name too. May be repeated."),
     ] = None,
 ) -> None:
-    """Follow and compare runs on a local page, until SIGTERM or Ctrl-C."""
+    """Follow and compare runs on a local page. Ctrl-C ends it."""
     from tokenmill_jobs.dashboard.server import show_until_stopped
 
     show_until_stopped(runs, host, port, allow_open, allowed_hosts or [])

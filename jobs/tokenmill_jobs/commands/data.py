@@ -79,7 +79,7 @@ def build(
     detach: Detach = False,
     as_json: Json = False,
 ) -> None:
-    """Tokenize texts, chats or preference pairs into Arrow shards. The same command resumes."""
+    """Tokenize texts, chats or preference pairs into shards. The same command resumes."""
     given = dict(locals())
     from tokenmill.checkpoint.folder import find_model
     from tokenmill.data.build import build_shards

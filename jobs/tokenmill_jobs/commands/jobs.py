@@ -51,9 +51,9 @@ def logs(
 ) -> None:
     """Print a job's log."""
     from tokenmill_jobs.cluster.api import ClusterApi
-    from tokenmill_jobs.cluster.submission import show_logs
+    from tokenmill_jobs.cluster.logs import print_log
 
-    show_logs(ClusterApi(cluster), name, follow, all_to_stdout=True)
+    print_log(ClusterApi(cluster), name, follow, all_to_stdout=True)
 
 
 def stop(name: Name, cluster: Url, as_json: Json = False) -> None:

@@ -47,7 +47,7 @@ def k8s(
     follow: Annotated[bool, Option("--follow", help="Serve each new checkpoint of a run.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Print a RayJob for a recipe, or a RayService for a model, sized as `plan` advises."""
+    """Print Kubernetes manifests for a recipe or a model. They are sized as `plan` advises."""
     from pathlib import Path
 
     from tokenmill.planning.gpus import gpu_named
@@ -77,10 +77,8 @@ def k8s(
                 f"{target} is a recipe"
             )
         config = load_config(target, overrides or [], run={"dir": f"runs/{Path(target).stem}"})
-        name, site = (
-            name or name_after("train", config.run.dir),
-            site_for(device or config.train.device),
-        )
+        name = name or name_after("train", config.run.dir)
+        site = site_for(device or config.train.device)
         queue = queue and check_name("--queue", queue)
         objects = job_objects(config, name, site, like, gpus_per_node, queue)
     else:

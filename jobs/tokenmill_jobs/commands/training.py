@@ -9,6 +9,7 @@ from typer import Option
 
 from tokenmill.errors import UserError
 from tokenmill_jobs.commands.arguments import (
+    AllowOpen,
     ApiKeys,
     Cluster,
     ConfigName,
@@ -23,7 +24,10 @@ from tokenmill_jobs.commands.arguments import (
 
 
 def demo(overrides: Overrides = None) -> None:
-    """Train a small model on Python's own source, serve it and stream a completion."""
+    """Train a small model, serve it and stream a completion.
+
+    The text is Python's own source.
+    """
     from tokenmill_jobs.demo import run_demo
 
     on_path = shutil.which("tokenmill") == os.path.abspath(sys.argv[0])
@@ -37,11 +41,15 @@ def run(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     api_keys: ApiKeys = None,
+    allow_open: AllowOpen = False,
     cluster: Cluster = None,
     detach: Detach = False,
     as_json: Json = False,
 ) -> None:
-    """Run a recipe from text to a model, skipping stages whose inputs are unchanged."""
+    """Run a recipe from text to a model. The same command resumes.
+
+    Stages whose inputs are unchanged are skipped.
+    """
     from tokenmill_jobs.cluster.recipes import submit_training
     from tokenmill_jobs.config_files import load_config
     from tokenmill_jobs.console import print_result
@@ -49,10 +57,8 @@ def run(
     from tokenmill_jobs.launcher import Launcher
     from tokenmill_jobs.recipe import run_recipe
 
-    config, endpoint = (
-        load_config(recipe, overrides or []),
-        Endpoint(host, port, given_keys(api_keys)),
-    )
+    config = load_config(recipe, overrides or [])
+    endpoint = Endpoint(host, port, given_keys(api_keys), allow_open=allow_open)
     if is_for_cluster(cluster, detach):
         submit_training(cluster, "run", config, detach, as_json, endpoint if serve else None)
         return

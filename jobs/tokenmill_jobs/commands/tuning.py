@@ -37,10 +37,8 @@ def feedback(
     from tokenmill.storage import Location
     from tokenmill_jobs.console import print_result, progress_bar
 
-    rules, tasks = (
-        read_principles(principles),
-        read_tasks(prompts, Settings(kind="replies", limit=limit)),
-    )
+    rules = read_principles(principles)
+    tasks = read_tasks(prompts, Settings(kind="replies", limit=limit))
     questions = [question for task in tasks for question in task.items]
     if any(question.tools for question in questions):
         raise UserError("feedback is on text, and these prompts offer tools: leave those rows out")
@@ -64,7 +62,7 @@ def merge(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Add an adapter to its base's weights, and write that as a model."""
+    """Write a base and its adapter as one model."""
     from tokenmill.checkpoint.adapters import AdapterFolder
     from tokenmill.checkpoint.folder import ModelFolder
     from tokenmill.checkpoint.merge import merge_adapter

@@ -1,15 +1,14 @@
 """What the page knows of each run, kept up to date as it asks."""
 
 import logging
-import re
 import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from tokenmill.artifacts import MANIFEST, fingerprint
+from tokenmill.artifacts import fingerprint
 from tokenmill.checkpoint.manifest import EVALS, newest_checkpoint
 from tokenmill.errors import UserError
-from tokenmill.evaluation.results import EvaluationManifest
+from tokenmill.evaluation.results import EvaluationManifest, evaluation_stamps
 from tokenmill.storage import Location
 from tokenmill.tracking.metrics import METRICS
 from tokenmill_jobs.dashboard.discovery import find_runs
@@ -19,7 +18,6 @@ log = logging.getLogger(__name__)
 
 _READING_SECONDS = 0.5  # for one answer, so that a long run appears while it is being read
 _LOCAL_LISTING_SECONDS, _REMOTE_LISTING_SECONDS = 5, 30
-_EVALUATION = re.compile(rf"step-(\d+)/{re.escape(MANIFEST)}")
 
 
 class _Pace:
@@ -40,8 +38,8 @@ class Run:
         self.folder, self.history = folder, History(folder / METRICS)
         self._pace = _Pace(folder.is_local)
         self._config: dict[str, Any] | None = None
-        self._scores: dict[int, list[dict[str, Any]]] = {}
-        self._score_stamps: dict[int, tuple[int, int]] = {}
+        self._scores: dict[str, list[dict[str, Any]]] = {}
+        self._score_stamps: dict[str, str] = {}
         self._listed = ""  # changes when the config or the scores do
         self.written = 0.0
 
@@ -78,23 +76,21 @@ class Run:
     def details(self) -> dict[str, Any]:
         return {
             "config": self._config,
-            "scores": [score for _, scores in sorted(self._scores.items()) for score in scores],
+            "scores": [score for scores in self._scores.values() for score in scores],
             "steps_with": {key: list(places) for key, places in self.history.places.items()},
         }
 
     def _read_manifests(self) -> None:
         newest = newest_checkpoint(self.folder)
         self._config = dict(_dotted(newest[1].config)) if newest else None
-        evals, scores, stamps = self.folder / EVALS, {}, {}
-        for info in evals.listing(recursive=True):
-            if found := _EVALUATION.fullmatch(info.path.removeprefix(f"{evals.path}/")):
-                step = int(found[1])
-                stamps[step] = info.size, info.mtime_ns
-                is_known = self._score_stamps.get(step) == stamps[step]
-                scores[step] = (
-                    self._scores[step] if is_known else _scores((evals / found[0]).parent, step)
-                )
-        self._scores, self._score_stamps = scores, stamps
+        stamps = evaluation_stamps(self.folder)
+        self._scores = {
+            name: self._scores[name]
+            if self._score_stamps.get(name) == stamp
+            else _scores(self.folder / EVALS / name)
+            for name, stamp in stamps.items()
+        }
+        self._score_stamps = stamps
         self._listed = fingerprint(self._config, stamps)
 
 
@@ -127,14 +123,14 @@ def _dotted(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield f"{prefix}{key}", value
 
 
-def _scores(folder: Location, step: int) -> list[dict[str, Any]]:
+def _scores(folder: Location) -> list[dict[str, Any]]:
     try:
         manifest = EvaluationManifest.find(folder)
     except UserError as error:
         log.warning("Passing over an evaluation: %s", error)
         return []
+    step = int(folder.name.removeprefix("step-"))
     return [
-        {"step": step, "task": task, "metric": metric, "value": summary[metric], "interval": ends}
-        for task, summary in (manifest.tasks if manifest else {}).items()
-        for metric, ends in summary["intervals"].items()
+        {"step": step, "task": task, "metric": metric, "value": value, "interval": ends}
+        for task, metric, value, ends in (manifest.scores() if manifest else ())
     ]

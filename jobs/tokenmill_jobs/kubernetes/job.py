@@ -2,13 +2,14 @@
 
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tokenmill.errors import UserError
 from tokenmill.storage import Location
-from tokenmill.training.config import Config
-from tokenmill_jobs.kubernetes.shapes import shape_of
-from tokenmill_jobs.kubernetes.site import Site, is_readable
+from tokenmill.training.config import Config, reward_kind
+from tokenmill_jobs.kubernetes.shapes import is_readable, shape_of
+from tokenmill_jobs.kubernetes.site import Site
 from tokenmill_jobs.kubernetes.templates import (
     GIB,
     Manifest,
@@ -109,21 +110,21 @@ def _with_paths(config: Config, site: Site) -> dict[str, Any]:
             f"in {site.storage}"
         )
     paths, models = site.path, site.model
+    rewards: dict[str, Callable[[str], str]] = {"scorer": str, "function": paths, "model": models}
     for prefix, part in {"": recipe, **recipe.get("stages", {})}.items():
         data = part.get("data", {})
         if not any(map(data.get, ("inputs", "path", "mix"))):
             key = f"stages.{prefix}.data.inputs" if prefix else "data.inputs"
             data = part["data"] = data | {"inputs": [prefix or "text"]}
             log.warning("With no %s, the job reads %s", key, paths(data["inputs"][0]))
-        is_scorer = part.get("train", {}).get("reward") == "eval"
-        is_function = ".py" in (part.get("train", {}).get("reward") or "")
+        reward = reward_kind(part.get("train", {}).get("reward") or "")
         for section, key, place in [
             ("run", "dir", paths),
             *(("data", key, paths) for key in ("inputs", "path", "mix", "exclude_overlap")),
             ("eval", "files", paths),
             ("model", "init", models),
             ("tokenizer", "path", models),
-            ("train", "reward", str if is_scorer else paths if is_function else models),
+            ("train", "reward", rewards[reward]),
         ]:
             match part.get(section, {}).get(key):
                 case str(one):

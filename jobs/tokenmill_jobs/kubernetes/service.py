@@ -80,7 +80,7 @@ def service_objects(
 def _on_gpus(shape: ModelConfig, gpu: Gpu, length: int) -> tuple[PodSize, int]:
     """A pod, and how many requests it holds at once."""
     if (found := forecast_serving(shape, gpu, length)) is None:
-        raise UserError(f"the model does not fit on {gpu.name}: choose a larger --gpu")
+        raise UserError(f"the model does not fit on {gpu.name} in 16 bits: choose a larger --gpu")
     gpus = found["tensor_parallel"]
     memory = 2 * _RUNTIME_MEMORY * gpus + 2 * shape.parameters  # the weights pass through it
     return PodSize(_CORES * gpus, memory, gpus), found["concurrency"]

@@ -2,8 +2,14 @@
 
 from tokenmill.errors import UserError
 from tokenmill.model.config import ModelConfig
-from tokenmill_jobs.kubernetes.site import is_readable
+from tokenmill.storage import Location
+from tokenmill_jobs.kubernetes.site import PATH_STARTS
 from tokenmill_jobs.plan_job import read_target
+
+
+def is_readable(name: str) -> bool:
+    """From here. What is on the shared volume seldom is."""
+    return not name.startswith(PATH_STARTS) or Location.of(name).exists()
 
 
 def shape_of(model: str, like: str | None) -> ModelConfig:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from tokenmill.errors import UserError
 from tokenmill.planning.gpus import Gpu
-from tokenmill.storage import Location
 
 log = logging.getLogger(__name__)
 
 SHARED = "/shared"
+PATH_STARTS = ("/", "~", ".")  # no Hub id begins so
 _LONGEST_NAME = 47  # KubeRay adds to it
 _LABEL = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 
@@ -74,10 +74,4 @@ class Site:
 
     def model(self, name: str) -> str:
         """A MODEL that is no path here is a Hub id."""
-        is_path = name.startswith(("/", "~", ".")) or os.path.exists(name)
-        return self.path(name) if is_path else name
-
-
-def is_readable(name: str) -> bool:
-    """From here. What is on the shared volume seldom is."""
-    return not name.startswith("/") or Location.of(name).exists()
+        return self.path(name) if name.startswith(PATH_STARTS) or os.path.exists(name) else name

@@ -11,7 +11,7 @@ from tokenmill.artifacts import fingerprint
 from tokenmill.checkpoint.manifest import CHECKPOINTS, STAGES, StagesManifest, newest_checkpoint
 from tokenmill.errors import UserError
 from tokenmill.model.config import ModelConfig
-from tokenmill.model.families import read_config, write_config
+from tokenmill.model.config_json import read_config, write_config
 from tokenmill.storage import Location
 from tokenmill.text.tokenizer import FILES as TOKENIZER_FILES
 from tokenmill.text.tokenizer import Tokenizer
@@ -38,29 +38,14 @@ def find_model(name: str, weights: bool = True) -> Location:
     looks_like_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w.-]+)?", name)
     if location.exists() or not looks_like_id or os.path.isdir(os.path.dirname(name)):
         raise UserError(f"{name} is not a model folder, a run folder or a Hub id")
-    return _download(name, _SMALL_FILES + (_WEIGHT_FILES if weights else []))
+    from tokenmill.checkpoint.hub import download
+
+    return download(name, _SMALL_FILES + (_WEIGHT_FILES if weights else []))
 
 
 def portable_name(name: str) -> str:
     """A MODEL as a process in another directory must name it."""
     return str(Location.of(name)) if Location.of(name).is_folder() else name
-
-
-def _download(hub_id: str, patterns: list[str]) -> Location:
-    import huggingface_hub
-
-    repository, _, revision = hub_id.partition("@")
-    try:
-        return Location.of(
-            huggingface_hub.snapshot_download(
-                repository, revision=revision or None, allow_patterns=patterns
-            )
-        )
-    except (OSError, ValueError) as error:
-        reason = str(error).splitlines()[0]
-        raise UserError(
-            f"{hub_id} is not a folder, and the Hub did not give it: {reason}"
-        ) from None
 
 
 def read_shape(file: Location) -> ModelConfig:

@@ -22,7 +22,7 @@ from tokenmill.engine.shard_group import ShardGroup
 from tokenmill.engine.sharding import load_shard
 from tokenmill.errors import JobFailed
 from tokenmill.kernels.choice import kernels_for
-from tokenmill.machine import stop_preempting
+from tokenmill.process import stop_preempting
 
 
 def lead(

@@ -1,10 +1,11 @@
 """`metrics.jsonl`: one row for each step."""
 
 import json
-import math
 import tempfile
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from tokenmill.storage import Location
 
@@ -34,17 +35,8 @@ class MetricsFile:
 
     def append(self, row: dict[str, Any]) -> None:
         with self._path.open("a") as file:
-            file.write(json.dumps(_finite(row)) + "\n")
+            file.write(json.dumps(to_jsonable_python(row, inf_nan_mode="null")) + "\n")
 
     def upload(self) -> None:
         if not self.location.is_local:
             self.location.write(self._path.read_bytes())
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

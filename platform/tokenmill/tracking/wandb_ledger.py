@@ -5,8 +5,6 @@ from typing import Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tokenmill.artifacts import MANIFEST
-from tokenmill.checkpoint.manifest import EVALS
 from tokenmill.storage import Location
 
 WANDB, _LEDGER = "wandb", "ledger.json"
@@ -33,10 +31,3 @@ class Ledger(BaseModel):
 
     def write(self, run: Location) -> None:
         (run / WANDB / _LEDGER).write_json(self.model_dump())
-
-
-def evaluation_stamps(run: Location) -> dict[str, str]:
-    """For each checkpoint that has scores, something that changes when it gets more."""
-    files = (info for info in (run / EVALS).listing(recursive=True) if info.base_name == MANIFEST)
-    stamps = {info.path.split("/")[-2]: f"{info.size}:{info.mtime_ns}" for info in files}
-    return {name: stamp for name, stamp in stamps.items() if name.removeprefix("step-").isdigit()}

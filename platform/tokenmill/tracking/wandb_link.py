@@ -13,8 +13,6 @@ from typing import IO, TYPE_CHECKING, Any
 
 import psutil
 
-from tokenmill.storage import Location
-
 if TYPE_CHECKING:
     from tokenmill.training.plan import Plan
 
@@ -24,24 +22,17 @@ SECONDS_TO_FINISH, SECONDS_TO_STOP = 20, 5
 # Neither in our session nor our descendant. Ctrl-C signals the one and Ray's stopping of a job the
 # other, and wandb would end before the last checkpoint.
 _APART = "setsid", "--fork", "sh", "-c", 'echo $$; "$@"; echo "ended $?"', "wandb"
-_links: dict[Location, "WandbLink"] = {}
 
 
 @contextlib.contextmanager
 def wandb_link(plan: "Plan") -> Iterator["WandbLink"]:
-    """Within this, the run's checkpoints and evaluations reach wandb as they appear.
-
-    Nested uses share one link, because two writers would corrupt a wandb run.
-    """
-    if plan.folder in _links:
-        yield _links[plan.folder]
-        return
-    link, ended_well = _links.setdefault(plan.folder, WandbLink(plan)), False
+    """Within this, the run's checkpoints and evaluations reach wandb as they appear."""
+    link, ended_well = WandbLink(plan), False
     try:
         yield link
         ended_well = True
     finally:
-        _links.pop(plan.folder).close(ended_well)
+        link.close(ended_well)
 
 
 class WandbLink:

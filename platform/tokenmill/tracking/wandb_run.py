@@ -79,17 +79,18 @@ class WandbRun:
             self._run.log({"samples": self._wandb.Table(["step", "text"], list(self._samples))})
 
     def log_scores(self, step: int, scores: EvaluationManifest) -> None:
-        values = {
-            f"eval/{task}/{metric}": value
-            for _, task, metric, value, *_ in _score_rows(step, scores)
-        }
+        values = {f"eval/{task}/{metric}": value for task, metric, value, _ in scores.scores()}
         for name in values.keys() - self._scored:  # by name: which of two patterns wins is not said
             self._run.define_metric(name.replace("*", "_"), step_metric="eval/step")
             self._scored.add(name)
         self._run.log({"eval/step": step} | values)
 
     def log_score_table(self, scores: dict[int, EvaluationManifest]) -> None:
-        rows = [row for step in sorted(scores) for row in _score_rows(step, scores[step])]
+        rows = [
+            [step, task, metric, value, *(ends or (None, None)), scores[step].tasks[task]["rows"]]
+            for step in sorted(scores)
+            for task, metric, value, ends in scores[step].scores()
+        ]
         self._run.log({"evaluations": self._wandb.Table(list(_SCORE_COLUMNS), rows)})
 
     def log_checkpoint(self, checkpoint: Ancestor) -> None:
@@ -124,11 +125,3 @@ class WandbRun:
         with artifact.new_file(MANIFEST) as file:
             json.dump(manifest.model_dump(mode="json"), file, indent=2)
         return artifact
-
-
-def _score_rows(step: int, scores: EvaluationManifest) -> list[list[Any]]:
-    return [
-        [step, task, metric, summary[metric], *(interval or (None, None)), summary["rows"]]
-        for task, summary in scores.tasks.items()
-        for metric, interval in summary["intervals"].items()
-    ]

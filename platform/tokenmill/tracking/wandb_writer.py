@@ -21,10 +21,10 @@ from tokenmill.checkpoint.manifest import (
     checkpoint_folders,
     newest_checkpoint,
 )
-from tokenmill.evaluation.results import EvaluationManifest
+from tokenmill.evaluation.results import EvaluationManifest, evaluation_stamps
 from tokenmill.storage import Location
 from tokenmill.tracking.metrics import METRICS, read_metrics
-from tokenmill.tracking.wandb_ledger import Ledger, Sent, evaluation_stamps
+from tokenmill.tracking.wandb_ledger import Ledger, Sent
 from tokenmill.tracking.wandb_link import SECONDS_TO_FINISH
 from tokenmill.tracking.wandb_run import WandbRun
 
@@ -153,10 +153,8 @@ class _Writer:
         if stamps == self._sent.evaluations:
             return
         for name, stamp in stamps.items():
-            step, is_new = (
-                int(name.removeprefix("step-")),
-                self._sent.evaluations.get(name) != stamp,
-            )
+            step = int(name.removeprefix("step-"))
+            is_new = self._sent.evaluations.get(name) != stamp
             if (is_new or step not in self._scores) and (
                 scores := EvaluationManifest.find(self._folder / EVALS / name)
             ):

@@ -60,9 +60,7 @@ class TokenizerSection(Section):
 
 class DataSection(BuildOptions):
     path: str | None = None
-    mix: dict[str, PositiveFloat] = Field(
-        default_factory=dict
-    )  # folders of shards, with their weights
+    mix: dict[str, PositiveFloat] = Field(default_factory=dict)  # folders of shards -> weights
     inputs: Strings = Field(default_factory=list)
     cache_gb: NonNegativeFloat = DEFAULT_CACHE_GB
 
@@ -76,9 +74,7 @@ class DataSection(BuildOptions):
 class LoraSection(Section):
     rank: Annotated[int, Field(ge=1, le=1024)] = 16
     alpha: PositiveFloat = 0  # 0: twice the rank
-    targets: Annotated[list[Layer], BeforeValidator(as_list)] = Field(
-        default_factory=list
-    )  # or all
+    targets: Annotated[list[Layer], BeforeValidator(as_list)] = Field(default_factory=list)  # all
 
 
 class ModelSection(Section):
@@ -99,8 +95,18 @@ class ModelSection(Section):
     rope_scaling: RopeScaling | None = None
 
 
+def reward_kind(name: str) -> Literal["scorer", "function", "model"]:
+    """Of what `train.reward` names."""
+    if name == "eval":
+        return "scorer"
+    return "function" if name.endswith(".py") or ".py:" in name else "model"
+
+
 def _worker_range(value: Any) -> Any:
     return parse_range(value) if isinstance(value, str | int) else value
+
+
+Workers = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_worker_range)]
 
 
 class TrainSection(Section):
@@ -138,9 +144,7 @@ class TrainSection(Section):
     spike_factor: Annotated[float, Field(gt=1)] = 10
     max_skipped_steps: PositiveInt = 10
 
-    workers: Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_worker_range)] | None = (
-        None
-    )
+    workers: Workers | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
     expert_parallel: PositiveInt = 1

@@ -33,6 +33,11 @@ def logit_rows(vocab_size: int, gpu: bool) -> int:
     return max((1 << 28 if gpu else 1 << 21) // vocab_size, 512)
 
 
+def masks_whole_rows(length: int, gpu: bool) -> bool:
+    """Without FlexAttention. A CPU takes long rows a document at a time instead."""
+    return gpu or length <= 512
+
+
 def choose_execution(model: ModelConfig, train: TrainSection, gpu: bool, workers: int) -> Execution:
     bf16 = gpu if train.precision == "auto" else train.precision == "bf16"
     micro_tokens = (1 << 24) // model.width if gpu else 2048

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from tokenmill.checkpoint.save import Checkpointer
-from tokenmill.machine import keep_freed_memory
+from tokenmill.process import keep_freed_memory
 from tokenmill.tracking.tracker import Tracker
 from tokenmill.training.execution import Execution
 from tokenmill.training.plan import Plan

@@ -18,9 +18,8 @@ from tokenmill.evaluation.subject import Reply
 from tokenmill.evaluation.tasks import KINDS
 from tokenmill.storage import Location
 from tokenmill.text.tokenizer import Tokenizer
+from tokenmill.training.config import reward_kind
 from tokenmill.training.prompts import Prompt
-
-BY_SCORER = "eval"
 
 
 @dataclass(frozen=True)
@@ -32,13 +31,11 @@ class Reward:
     @staticmethod
     def named(name: str | None, tokenizer: Tokenizer | None) -> "Reward":
         if name is None:
-            raise UserError(
-                f"train.reward: required. Give a reward model, FILE.py:NAME or {BY_SCORER}"
-            )
-        if name == BY_SCORER:
+            raise UserError("train.reward: required. Give a reward model, FILE.py:NAME or eval")
+        if (kind := reward_kind(name)) == "scorer":
             return Reward(name)
-        path, is_file, function = name.rpartition(".py")
-        if is_file and function[:1] in ("", ":"):
+        if kind == "function":
+            path, _, function = name.rpartition(".py")
             if not (file := Location.of(f"{path}.py")).exists():
                 raise UserError(f"train.reward: there is no {file}")
             found = str(file), function[1:] or "reward", read_text(file)

@@ -59,10 +59,8 @@ class Trainer:
         self._next_batches = self._read_ahead()
 
         batches = self._objective.batches(read, self.model)
-        counts, share = (
-            self._ranks.sum(self._objective.counts(batches)),
-            rate_share(self._plan.train, self.steps),
-        )
+        counts = self._ranks.sum(self._objective.counts(batches))
+        share = rate_share(self._plan.train, self.steps)
         for _ in range(self._plan.train.passes):
             if "skipped" in (metrics := self._update(batches, counts, share)):
                 break

@@ -10,7 +10,14 @@ from tokenmill.errors import UserError
 from tokenmill.model.config import ModelConfig
 from tokenmill.text.templates import turn_ending, with_chat_template
 from tokenmill.text.tokenizer import Tokenizer
-from tokenmill.training.config import Config, DataSection, Layer, LoraSection, TrainSection
+from tokenmill.training.config import (
+    Config,
+    DataSection,
+    Layer,
+    LoraSection,
+    TrainSection,
+    reward_kind,
+)
 from tokenmill.training.sizing import Examples
 
 if TYPE_CHECKING:
@@ -54,16 +61,15 @@ def examples_in(data: Mixture) -> Examples:
 
 def plan_prompts(config: Config, source: ModelFolder) -> tuple["Prompts", "Reward", Examples]:
     from tokenmill.training.prompts import Prompts
-    from tokenmill.training.rewards import BY_SCORER, Reward
+    from tokenmill.training.rewards import Reward
 
     train, tokenizer = config.train, with_chat_template(source.tokenizer)
     reward = Reward.named(train.reward, tokenizer)
     length = train.sequence_length or source.config.context
     if reward.model:
         length = min(length, ModelFolder.open(reward.model).config.context)
-    prompts = Prompts.read(
-        config.data, tokenizer, train.reward == BY_SCORER, length - train.reply_tokens
-    )
+    graded = reward_kind(train.reward or "") == "scorer"
+    prompts = Prompts.read(config.data, tokenizer, graded, length - train.reply_tokens)
     lengths = [len(p.ids) + train.reply_tokens for p in (*prompts.train, *prompts.validation)]
     return prompts, reward, Examples(len(prompts.train), max(lengths), sum(lengths) / len(lengths))
 

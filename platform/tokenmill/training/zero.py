@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from tokenmill.checkpoint.manifest import MASTER
 from tokenmill.kernels.onednn import OneDnnKernels
-from tokenmill.model.decoder import Block, Decoder
+from tokenmill.model.decoder import Block, Decoder, empty_decoder
 from tokenmill.training.execution import Execution, bucket_elements
 from tokenmill.training.expert_parallel import ExpertParallelKernels, keep_local_experts
 from tokenmill.training.fragments import Fragment
@@ -55,7 +55,7 @@ class ZeroModel:
         self._expert_group = f"ep_size_{plan.train.expert_parallel}"
         planned = planned_parameters(plan).items()
         self._shapes = {name: tuple(p.shape) for name, p in planned if p.requires_grad}
-        os.environ.setdefault("LOCAL_RANK", str(ranks.device.index or 0))
+        os.environ["LOCAL_RANK"] = str(ranks.device.index or 0)  # DeepSpeed moves to that GPU
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False)
         settings = self._settings(execution)
         splitter = deepspeed.zero.Init(config_dict_or_path=settings, enabled=self._stage == 3)
@@ -186,15 +186,20 @@ class ZeroModel:
     def _build_decoder(self) -> Decoder:
         model, size = self._plan.model, self._plan.train.expert_parallel
         if size == 1:
-            return Decoder(model, OneDnnKernels())
+            return self._unset_decoder(OneDnnKernels())
         groups._create_expert_and_data_parallel(size)
         group = groups._get_expert_parallel_group(self._expert_group)
-        decoder = Decoder(model, ExpertParallelKernels(group))
+        decoder = self._unset_decoder(ExpertParallelKernels(group))
         for parameter in keep_local_experts(decoder, size):
             vars(parameter).update(allreduce=False, group_name=self._expert_group)
         if not self._plan.lora:  # which freezes the experts
             decoder.expert_marker = _ExpertMarker(model.experts)
         return decoder
+
+    def _unset_decoder(self, kernels: OneDnnKernels) -> Decoder:
+        if self._stage == 3:  # which splits each parameter as it is made
+            return Decoder(self._plan.model, kernels)
+        return empty_decoder(self._plan.model, kernels).to_empty(device="cpu")
 
     def _is_split_expert(self, name: str) -> bool:
         return self._plan.train.expert_parallel > 1 and is_expert(name)

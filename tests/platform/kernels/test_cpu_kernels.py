@@ -83,6 +83,14 @@ def test_rounded_sums_cannot_overflow_in_a_wide_layer(kernels):
     assert_close(ours, torch.tensor([[30_000.0, -30_000.0]]), atol=0, rtol=1e-2)
 
 
+@given(rows, widths, widths)
+def test_each_row_gets_only_its_own_adapter(rows, inputs, outputs):
+    y, x, slots = torch.randn(rows, outputs), torch.randn(rows, inputs), torch.randint(3, (rows,))
+    factors = torch.randn(2, 3, inputs) / inputs**0.5, torch.randn(2, 3, outputs)
+    expected = REFERENCE.add_low_rank(y, x, *factors, slots)  # first, as ours overwrites `y`
+    assert_close(CPU.add_low_rank(y, x, *factors, slots), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_tied_head_and_embedding_are_held_once():
     kernels, table = CpuKernels(1, "int4"), nn.Embedding(640, 64)
     kernels.unembed(kernels.embed(torch.tensor([3]), table), table.weight)

@@ -9,7 +9,7 @@ from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.checkpoint.load import StoredTensors, read_parameters
 from tokenmill.errors import UserError
 from tokenmill.kernels.reference import ReferenceKernels
-from tokenmill.model.families import read_config, write_config
+from tokenmill.model.config_json import read_config, write_config
 from tokenmill.model.rope import rope_frequencies
 from tokenmill.model.weight_names import export_parameters
 from tokenmill.storage import Location
@@ -131,3 +131,17 @@ def test_flex_attention_sees_what_the_mask_does():
         flex = document_attention(positions, torch.float32, flex=True)(0)(queries, keys, values)
     masked = document_attention(positions, torch.float32, flex=False)(0)(queries, keys, values)
     assert_close(flex, masked)
+
+
+def test_long_rows_go_by_documents_and_see_what_the_mask_does(monkeypatch):
+    lengths = [[300, 3, 1, 90, 200, 6], [1, 1, 550, *[1] * 48]]
+    positions = torch.stack([torch.cat([*map(torch.arange, row)]) for row in lengths])
+    inputs = [torch.randn(1200, heads, 16, requires_grad=True) for heads in (4, 2, 2)]
+
+    def with_gradients():
+        mixed = document_attention(positions, torch.float32, flex=False)(0)(*inputs)
+        return mixed, *torch.autograd.grad(mixed.square().sum(), inputs)
+
+    by_documents = with_gradients()
+    monkeypatch.setattr("tokenmill.training.attention.masks_whole_rows", lambda *_: True)
+    assert_close(by_documents, with_gradients(), atol=1e-4, rtol=1e-4)

@@ -28,11 +28,9 @@ def test_a_run_reaches_wandb_whole_and_once(shards, tmp_path, monkeypatch, caplo
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     plan = wandb_plan(tmp_path, shards, "offline")
     make_steps(plan, 1, 2)  # which wandb missed
-    with wandb_link(plan):
-        with wandb_link(plan) as link:
-            make_steps(plan, 3, 4, link)
-        with wandb_link(plan) as link:  # the workers start again
-            last = make_steps(plan, 5, 6, link)
+    with wandb_link(plan) as link:
+        make_steps(plan, 3, 4, link)
+        last = make_steps(plan, 5, 6, link)
         score(plan, last, 0.75)
     with wandb_link(plan):  # the finished run's command again
         pass

@@ -99,11 +99,11 @@ def plain_run(plan):
         betas=(0.9, 0.95),
         eps=1e-10,
     )
-    text = Loader(plan.data, "train", 32)
+    text, rows = Loader(plan.data, "train", plan.train.sequence_length), plan.train.batch_size
     losses, norms, momenta, first_gradients = [], [], {}, None
     for step in range(STEPS):
         share = min((step + 1) / 3, 1) * min((STEPS - step) / 10, 1)
-        loss, objective = plain_loss(model, text.rows([text[7 * step + i] for i in range(7)]))
+        loss, objective = plain_loss(model, text.rows([text[rows * step + i] for i in range(rows)]))
         model.zero_grad()
         objective.backward()
         first_gradients = first_gradients or {n: p.grad.clone() for n, p in named.items()}
@@ -214,6 +214,15 @@ def test_small_buckets_and_files(check, two, stage):
 @pytest.mark.parametrize(("shape", "stage"), [("dense", 3), ("moe", 2)])
 def test_compiled_blocks(check, two, shape, stage):
     check(two, shape, "muon", zero_stage=stage, compile=True)
+
+
+def test_long_rows_compiled_and_recomputed(one, starts, shards, tmp_path):
+    settings = SETTINGS | {"sequence_length": 600, "batch_size": 1}
+    ways = {"compile": True, "activation_checkpointing": True}
+    plan = plan_for(tmp_path, shards, {"init": starts["dense"]}, **settings, **ways)
+    one.train(plan)
+    losses = [row["loss"] for row in read_metrics(tmp_path)]
+    assert losses == pytest.approx(plain_run(plan)[0], rel=1e-4)
 
 
 def test_bf16_with_split_and_offloaded_experts(two, starts, shards, tmp_path):

@@ -160,15 +160,15 @@ def test_at_stage_3_no_rank_gathers_more_than_one_block(two, shards, tmp_path):
         def checking(function):
             def checked(*arguments):
                 # A parameter that is not gathered has no elements.
-                assert sum(p.numel() for block in blocks for p in block.parameters()) <= bound
+                held = (p for block in blocks for p in block.parameters() if not p.is_meta)
+                assert sum(p.numel() for p in held) <= bound
                 return function(*arguments)
 
             return checked
 
         def build_and_note(block, *arguments):
             build(block, *arguments)
-            if not block.mlp_norm.weight.is_meta:
-                blocks.append(block)
+            blocks.append(block)
 
         patch.setattr(Block, "__init__", checking(build_and_note))
         for owner, method in [(Block, "forward"), (Fragment, "gather"), (Fragment, "assign")]:

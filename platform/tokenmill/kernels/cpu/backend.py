@@ -81,11 +81,8 @@ class CpuKernels:
     def route(self, x: Tensor, router: nn.Linear, top_k: int, normalize: bool) -> Routing:
         # Never quantized: a small error here swaps whole experts.
         (logits,) = self._linear(x, self._pack([router.weight], None), [router.out_features])
-        choices, weights = (
-            self._buffer(len(x), top_k, dtype=torch.int64),
-            self._buffer(len(x), top_k),
-        )
-        scratch = self._buffer(*logits.shape)
+        choices = self._buffer(len(x), top_k, dtype=torch.int64)
+        weights, scratch = self._buffer(len(x), top_k), self._buffer(*logits.shape)
         self._call(experts.route, choices, weights, scratch, logits, normalize, rows=len(x))
         return Routing(logits, choices, weights)
 

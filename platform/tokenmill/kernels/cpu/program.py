@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from tokenmill.kernels.cpu.vector import BFLOAT16, FLOAT16, I32, I64, inlined
+
+log = logging.getLogger(__name__)
 
 Argument = Tensor | int | float
 
@@ -109,7 +112,15 @@ def _entry_point(kernel: Any, kinds: tuple[tuple[torch.dtype, int], ...]) -> Any
 
     # Its own index file: processes that add to a shared one can overwrite each other's entries.
     entry.__qualname__ = name
-    return numba.cfunc(types.none(*[types.int64] * 4), cache=True)(entry)
+    compiled = numba.cfunc(types.none(*[types.int64] * 4), cache=True)(entry)
+    if not compiled.cache_hits:
+        _say_compiling()
+    return compiled
+
+
+@functools.cache
+def _say_compiling() -> None:
+    log.info("Compiling kernels for this processor. They are kept for the next time")
 
 
 @intrinsic(prefer_literal=True)

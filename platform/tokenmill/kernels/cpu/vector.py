@@ -62,6 +62,10 @@ def repeated(value: float, element: Any = I32) -> Any:
     return lanes_of(element)([value] * LANES)
 
 
+def _constant(value: float) -> Any:
+    return repeated(value, ir.FloatType())
+
+
 def broadcast(builder: Any, scalar: Any) -> Any:
     single = builder.insert_element(lanes_of(scalar.type)(ir.Undefined), scalar, I32(0))
     return builder.shuffle_vector(single, single, indices([0] * LANES))
@@ -75,7 +79,7 @@ def widen(builder: Any, stored: Any, dtype: Any) -> Any:
     if dtype == FLOAT16 and not _CONVERTS_HALVES:
         shifted = builder.shl(builder.sext(stored, lanes_of(I32)), repeated(13))
         bits = builder.and_(shifted, repeated(0x8FFFE000 - 2**32))
-        return builder.fmul(builder.bitcast(bits, FLOATS), repeated(_EXPONENT_GAP, ir.FloatType()))
+        return builder.fmul(builder.bitcast(bits, FLOATS), _constant(_EXPONENT_GAP))
     if dtype == FLOAT16:
         return builder.fpext(builder.bitcast(stored, lanes_of(ir.HalfType())), FLOATS)
     return builder.sitofp(stored, FLOATS) if dtype == types.int8 else stored
@@ -95,11 +99,11 @@ def _narrow(builder: Any, vector: Any, dtype: Any) -> Any:
         return builder.trunc(_drop_bits(builder, vector, 16), lanes_of(I16))
     if dtype == FLOAT16:
         for beyond, limit in ((">", 65504.0), ("<", -65504.0)):  # rather than infinity
-            limits = repeated(limit, ir.FloatType())
+            limits = _constant(limit)
             vector = builder.select(builder.fcmp_ordered(beyond, vector, limits), limits, vector)
         if _CONVERTS_HALVES:
             return builder.bitcast(builder.fptrunc(vector, lanes_of(ir.HalfType())), lanes_of(I16))
-        rebased = builder.fmul(vector, repeated(1 / _EXPONENT_GAP, ir.FloatType()))
+        rebased = builder.fmul(vector, _constant(1 / _EXPONENT_GAP))
         bits = _drop_bits(builder, rebased, 13)
         sign = builder.and_(builder.lshr(bits, repeated(3)), repeated(0x8000))
         return builder.trunc(builder.or_(bits, sign), lanes_of(I16))
@@ -206,21 +210,18 @@ def exp(typing: Any, x: Any) -> Any:
     """e**x to fp32 rounding, as 2**n * e**r. Zero below -80, so nothing is ever subnormal."""
 
     def emit(builder: Any, x: Any) -> Any:
-        def constant(value: float) -> Any:
-            return FLOATS([value] * LANES)
-
-        x = builder.select(builder.fcmp_ordered(">", x, constant(88)), constant(88), x)
-        twos = builder.fmul(x, constant(1.4426950408889634))
+        x = builder.select(builder.fcmp_ordered(">", x, _constant(88)), _constant(88), x)
+        twos = builder.fmul(x, _constant(1.4426950408889634))
         n = call_llvm(builder, f"llvm.rint.v{LANES}f32", FLOATS, twos)
         # ln 2 in two parts, the first exact in fp32 when multiplied by n.
-        r = multiply_add(builder, n, constant(-0.693359375), x)
-        r = multiply_add(builder, n, constant(2.1219444005469057e-4), r)
-        series = constant(1 / 5040)
+        r = multiply_add(builder, n, _constant(-0.693359375), x)
+        r = multiply_add(builder, n, _constant(2.1219444005469057e-4), r)
+        series = _constant(1 / 5040)
         for factorial in (720, 120, 24, 6, 2, 1, 1):
-            series = multiply_add(builder, series, r, constant(1 / factorial))
+            series = multiply_add(builder, series, r, _constant(1 / factorial))
         exponent = builder.add(builder.fptosi(n, lanes_of(I32)), repeated(127))
         power = builder.bitcast(builder.shl(exponent, repeated(23)), FLOATS)
-        underflows = builder.fcmp_ordered("<", x, constant(-80))
+        underflows = builder.fcmp_ordered("<", x, _constant(-80))
         return builder.select(underflows, FLOATS(None), builder.fmul(series, power))
 
     return VECTOR(x), _lanewise(emit)

@@ -52,10 +52,8 @@ def _swiglu(
     up_stride: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    row, column = (
-        tl.program_id(0).to(tl.int64),
-        tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS),
-    )
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
     x = tl.load(gate + row * gate_stride + column, column < WIDTH).to(tl.float32)
     gated = x * tl.sigmoid(x) * tl.load(up + row * up_stride + column, column < WIDTH)
     tl.store(out + row * WIDTH + column, gated, column < WIDTH)

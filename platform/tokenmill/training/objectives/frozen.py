@@ -13,10 +13,8 @@ from tokenmill.model.decoder import Decoder, empty_decoder
 def load_frozen(
     model: ModelFolder, config: ModelConfig, device: torch.device, bf16: bool
 ) -> Decoder:
-    decoder, dtype = (
-        empty_decoder(config, OneDnnKernels()),
-        torch.bfloat16 if bf16 else torch.float32,
-    )
+    decoder = empty_decoder(config, OneDnnKernels())
+    dtype = torch.bfloat16 if bf16 else torch.float32
     weights = dict(read_parameters(model))
     if (head := read_value_head(model)) is not None:
         decoder.value_head = nn.Linear(config.width, 1, bias=False)
