@@ -20,8 +20,8 @@ from tokenmill.kernels.choice import kernels_for
 from tokenmill.kernels.interface import BLOCK_TOKENS
 from tokenmill.machine import available_cores
 from tokenmill.model.config import ModelConfig
+from tokenmill.model.config_json import write_config
 from tokenmill.model.decoder import empty_decoder
-from tokenmill.model.families import write_config
 from tokenmill.model.weight_names import import_parameter
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -47,7 +47,7 @@ def encode_chats(name, file):
 
 def generate(name):
     model, tokenizer = _model(name)
-    model.generate(**tokenizer("It was", return_tensors="pt"), max_new_tokens=32, do_sample=False)
+    model.generate(**tokenizer("It", return_tensors="pt"), max_new_tokens=32, do_sample=False)
 
 
 def merge(name, adapter, out):
@@ -102,6 +102,7 @@ def train_step(name, length):
 
 def bare_ray():
     """No library of ours but the launcher: a worker that imports DeepSpeed."""
+    began = time.perf_counter()
     from tokenmill_jobs.launcher import Launcher
 
     with Launcher() as launcher:
@@ -109,6 +110,7 @@ def bare_ray():
         import ray
 
         ray.get(ray.remote(lambda: __import__("deepspeed").__version__).remote())
+        print(time.perf_counter() - began)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks import routes, workshop
-from benchmarks.workshop import BASE, CHAT
+from benchmarks.workshop import BASE, CHAT, LARGER
 
 PEERS = Path(__file__).with_name("interface_peers.py")
 API = """
@@ -67,7 +67,7 @@ class Bench:
     def warm_up(self):
         """Fills the page cache and numba's, and makes the shards that training needs."""
         for own in self.installs:
-            for model in (CHAT, "moe"):
+            for model in (CHAT, LARGER, "moe"):
                 self.timed(own / "tokenmill", "generate", model, "It", "--max-tokens=2")
         text, program = self.arguments.text, self.installs[0] / "tokenmill"
         self.timed(program, "tokenizer", text, "--vocab-size=4096", "--out=tokenizer")
@@ -89,13 +89,13 @@ class Bench:
         for name, file, peer in (
             ("1 MB of text", text, "encode_text"),
             ("16 chats", "few.jsonl", "encode_chats"),
-            ("30,000 chats", "many.jsonl", "encode_chats"),
+            ("7,473 chats", "many.jsonl", "encode_chats"),
         ):
             words = f"data build {file} --tokenizer {CHAT} --out out"
             self.command(f"`data build`, {name}", words, "transformers", peer, CHAT, file)
 
     def training(self):
-        floor = "Ray, and importing DeepSpeed on it", self.peer("bare_ray")[0]
+        floor = "Ray, and importing DeepSpeed on it", float(self.peer("bare_ray")[1].split()[-1])
         on_text = "tiny data.path=shards model.size=3"
         for name, words in {
             "one worker": on_text,
@@ -106,6 +106,9 @@ class Bench:
             first, whole = zip(*(self.train(own, words) for own in self.installs), strict=True)
             self.row(f"`train`, {name}: the first step", first, *floor)
             self.row("the whole command, of two steps", whole)
+        words = f"run tiny data.inputs={self.arguments.text} run.dir=out train.steps=2"
+        self.command("`run`, from 1 MB of text through two steps", words)
+        self.command("`demo`, of two steps", "demo run.dir=out train.steps=2")
         words, steps = f"{on_text} train.sequence_length=8192 train.batch_size=1", []
         for own in self.installs:
             self.train(own, words)
@@ -137,13 +140,11 @@ class Bench:
     def models(self):
         short = "--max-tokens 32"
         for name, model in (("SmolLM2", CHAT), ("MoE", "moe")):
-            words = f"generate {model} It --temperature 0 {short}"
+            words = f"generate {model} It --temperature 0 --speculate off {short}"
             self.command(f"`generate`, {name}", words, "transformers", "generate", model)
         answering = "transformers, generating", "answer", CHAT, "few.jsonl"
         self.command("`eval`, 16 replies", f"eval {CHAT} few.jsonl {short} --out out", *answering)
-        self.command(
-            "`compare`", f"compare {CHAT} wide few.jsonl {short} --chat", *answering, "wide"
-        )
+        self.command("`compare`", f"compare {CHAT} {LARGER} few.jsonl {short}", *answering, LARGER)
         words = f"feedback {CHAT} few.jsonl --principles principles.txt --out out {short}"
         self.command("`feedback`, 16 prompts", words)
         self.command("`merge`", "merge adapter --out out", "PEFT", "merge", CHAT, "adapter", "out")

@@ -6,9 +6,13 @@ import json
 import random
 import statistics
 import time
+import timeit
+
+import torch
 
 from benchmarks.servers import SAMPLED, gguf_file, llama_server, running
 from benchmarks.workshop import CHAT
+from tokenmill.kernels.cpu.memory import huge_empty
 from tokenmill_jobs.bench_job import passages, request_body, send_all
 
 _HELLO = [{"role": "user", "content": "Hello"}]
@@ -33,10 +37,17 @@ def measure(bench):
             for title, bodies in loads.items():
                 _row(bench, title, [_seconds(server, bodies) for server in servers])
             if model == CHAT:
+                bench.row("reading those weights 64 times", [], "memory", _reading(64 * 270e6))
                 _each_route(bench, servers, text)
                 _adapters(bench, servers[:-1], load)
             elif model == "wide":
                 _orders(bench, servers[:-1])
+
+
+def _reading(size):
+    """The seconds that all cores take over that many bytes, at their best."""
+    weights = huge_empty(1 << 27, dtype=torch.float32).fill_(1)
+    return min(timeit.repeat(weights.sum, number=1, repeat=9)) * size / weights.nbytes
 
 
 def _row(bench, name, values):

@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 from tokenmill.data.loader import Loader
 from tokenmill.data.packing import NO_LABEL
-from tokenmill.machine import available_cores, stop_preempting
-from tokenmill.model.families import write_config
+from tokenmill.machine import available_cores
+from tokenmill.model.config_json import write_config
+from tokenmill.process import stop_preempting
 from tokenmill.training.config import Config
 from tokenmill.training.execution import choose_execution
 from tokenmill.training.plan import plan_run

@@ -21,7 +21,7 @@ from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.data.build import build_shards
 from tokenmill.data.options import BuildOptions
 from tokenmill.data.sources import find_sources
-from tokenmill.machine import stop_preempting
+from tokenmill.process import stop_preempting
 from tokenmill.storage import Location
 from tokenmill.text.templates import with_chat_template
 from tokenmill.training.config import Config

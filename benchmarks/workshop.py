@@ -11,6 +11,7 @@ from tokenmill.checkpoint.folder import ModelFolder
 from tokenmill.storage import Location
 
 BASE, CHAT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _COMMON = {"vocab_size": 49152, "max_position_embeddings": 8192, "num_key_value_heads": 2}
 SHAPES = {
     "wide": transformers.Qwen2Config(
@@ -30,7 +31,7 @@ SHAPES = {
 
 
 def fill(folder: Path, chats: Path) -> None:
-    """The models have random weights, which take as long as any others."""
+    """The models have random weights, so they are timed without speculation."""
     torch.manual_seed(0)
     for name, config in SHAPES.items():
         config.update(_COMMON | {"tie_word_embeddings": True, "eos_token_id": 2})
@@ -41,6 +42,6 @@ def fill(folder: Path, chats: Path) -> None:
     base = transformers.AutoModelForCausalLM.from_pretrained(CHAT)
     peft.get_peft_model(base, lora).save_pretrained(folder / "adapter")
     rows = [json.loads(line) for line in chats.open()]
-    for name, own in {"few": rows[:16], "many": rows * 4}.items():
+    for name, own in {"few": rows[:16], "many": rows}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
     (folder / "principles.txt").write_text("Be brief.\n")
