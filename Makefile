@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-k8s test-cluster test-clients lint wheel lock
+.PHONY: install demo test test-k8s test-cluster test-clients test-installs lint wheel lock
 
 install: $(INSTALLED)
 
@@ -30,6 +30,10 @@ test-cluster: install
 test-clients: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,clients]'
 	$(BIN)/pytest tests/clients
+
+# The five first jobs, from a wheel and from the last commit, each in a new environment.
+test-installs: install
+	$(BIN)/pytest tests/installs
 
 lint: install
 	$(BIN)/ruff check .

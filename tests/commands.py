@@ -14,22 +14,25 @@ import psutil
 
 from tests.helpers import wait_until
 
+PROGRAM = Path(sys.executable).with_name("tokenmill")
+
 
 class Command:
     """`tokenmill ARGUMENTS`, in its own session as under a terminal."""
 
-    def __init__(self, arguments, folder, environment, wrapper):
-        self.cwd = folder / uuid.uuid4().hex
-        self.cwd.mkdir()
-        self._out, self._err = self.cwd / "stdout", self.cwd / "stderr"
+    def __init__(self, arguments, folder, environment, wrapper, program=PROGRAM, cwd=None):
+        own = folder / uuid.uuid4().hex
+        own.mkdir()
+        self.cwd, self._mark = cwd or own, own.name
+        self._out, self._err = own / "stdout", own / "stderr"
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
-                [*wrapper, Path(sys.executable).with_name("tokenmill"), *map(str, arguments)],
+                [*wrapper, program, *map(str, arguments)],
                 stdout=out,
                 stderr=err,
                 cwd=self.cwd,
                 # Everything that it starts inherits this mark, whatever it is reparented to.
-                env=os.environ | environment | {"TEST_COMMAND": self.cwd.name, "SPT_NOENV": "1"},
+                env=os.environ | environment | {"TEST_COMMAND": self._mark, "SPT_NOENV": "1"},
                 start_new_session=True,
             )
 
@@ -43,9 +46,7 @@ class Command:
 
     def processes(self):
         everyone = psutil.process_iter(["environ"])
-        return [
-            p for p in everyone if (p.info["environ"] or {}).get("TEST_COMMAND") == self.cwd.name
-        ]
+        return [p for p in everyone if (p.info["environ"] or {}).get("TEST_COMMAND") == self._mark]
 
     def wait_for(self, condition):
         def check():
