@@ -69,6 +69,7 @@ def _print_comparison(comparison: dict[str, Any]) -> None:
             lines.append([name * is_first, metric, *scores, interval, task["verdict"] * is_first])
         for key, (first, second) in task["protocol_differences"].items():
             log.warning("%s: %s is %s for A, and %s for B", name, key, first, second)
+    print_result({"A": comparison["a"], "B": comparison["b"]}, as_json=False)
     print_table(["task", "metric", "A", "B", "B - A", "95% interval", "B is"], lines)
 
 
@@ -82,6 +83,8 @@ def promote_through_gate(
     candidate = Version.of(ModelFolder.open(model)).source
     exam = dataclasses.replace(exam, engine=exam.engine.model_copy(update=serving["rounding"]))
     comparison = compare_models(serving["source"], candidate, exam, tolerance)
+    if comparison["regressions"]:
+        log.warning("The gate stays shut: %s goes on serving", serving["name"])
     if comparison["regressions"] or not as_json:
         end_with(comparison, as_json)
     promoted = send_order(url, key, "promote", model=candidate, replaces=serving["name"])

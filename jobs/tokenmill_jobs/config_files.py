@@ -1,6 +1,7 @@
 """Reads a YAML config or a shipped preset, and applies `key=value` overrides."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,17 +45,42 @@ def load_config(name: str | None, overrides: Sequence[str] = (), **defaults: Any
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
-            raise UserError(f"{override}: an override looks like train.steps=100")
+            raise UserError(
+                f"{override}: a setting looks like train.steps=100 or data.inputs=text/"
+            )
         # Only a list or mapping is YAML: a path may hold `#` or `: `.
         is_yaml = text.startswith(("[", "{")) or text in ("", "null")
         value = _parse(text, key) if is_yaml else text
         for part in reversed(key.split(".")):
             value = {part: value}
         settings = _merge(settings, value)
+    run = {"run": {"dir": f"runs/{Path(name or 'model').stem}"}}
     try:
-        return Config.model_validate(_without_nulls({"run": {}} | settings))
+        return Config.model_validate(_merge(run, _without_nulls(settings)))
     except ValidationError as error:
-        raise UserError(f"{name or 'the settings'}: {describe_invalid(error.errors())}") from None
+        problems = describe_invalid(map(_with_nearest_key, error.errors()))
+        raise UserError(f"{name or 'the settings'}: {problems}") from None
+
+
+def _with_nearest_key(problem: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For a key that is misspelt, cut to its initials or in the wrong section."""
+    if problem["type"] != "extra_forbidden":
+        return problem
+    *path, given = map(str, problem["loc"])
+    sections = {name: field.annotation for name, field in Config.model_fields.items()}
+    keys = [
+        (own, key) for own, kind in sections.items() for key in getattr(kind, "model_fields", ())
+    ]
+
+    def likeness(section: str, key: str) -> float:
+        initials = "".join(word[0] for word in key.split("_"))
+        spelling = 1 if given == initials else difflib.SequenceMatcher(None, given, key).ratio()
+        return spelling + 0.01 * (section in path)
+
+    nearest = max(keys, key=lambda pair: likeness(*pair))
+    if likeness(*nearest) < 0.7 or [*nearest] == [*path[-1:], given]:
+        return problem
+    return {**problem, "type": "", "msg": f"unknown key. Did you mean {'.'.join(nearest)}?"}
 
 
 def _find(name: str, beside: Location) -> Location:

@@ -53,6 +53,8 @@ def check_room(key: str, count: int, device: str | None, nodes: Nodes, gpus_each
     gpu = _on_gpus(device, nodes)
     needs = {"GPU": float(gpus_each)} if gpu else {"CPU": 1.0}
     if (seats := Crew(count, count, needs).seats(nodes)) < count:
+        if gpu and not _on_gpus(None, nodes):
+            raise UserError("there is no GPU: set the device to cpu, or leave it out")
         each = f"{gpus_each} GPU{'s' * (gpus_each > 1)}" if gpu else "a core"
         raise UserError(f"there is room for {seats} with {each} each, not for {count}: see {key}")
     return gpu

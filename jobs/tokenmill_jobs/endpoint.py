@@ -50,8 +50,9 @@ class Endpoint:
                 address[:2], family=family, dualstack_ipv6=address[0] == "::"
             )
         except OSError as error:
+            reason = str(error.strerror).partition(" (")[0]
             raise UserError(
-                f"cannot listen on {self.url} ({error.strerror}): change --port or --host"
+                f"cannot listen on {self.url} ({reason}): change --port or --host"
             ) from None
 
     def make_admin_key(self) -> str:

@@ -26,15 +26,12 @@ log = logging.getLogger(__name__)
 _SUPPOSED = Examples(10_000, 1024, 1024)
 
 
-def read_target(
-    target: str, overrides: Sequence[str], runs: bool
-) -> tuple[Config, ModelConfig | None]:
-    """A config, and the shape of the model that it starts from. Only what `runs` needs run.dir."""
-    defaults: dict[str, Any] = {} if runs else {"run": {"dir": "."}}
+def read_target(target: str, overrides: Sequence[str]) -> tuple[Config, ModelConfig | None]:
+    """A config, and the shape of the model that it starts from."""
     if is_config(target):
-        config = load_config(target, overrides, **defaults)
+        config = load_config(target, overrides)
     else:
-        config = load_config(None, overrides, model={"init": target}, **defaults)
+        config = load_config(None, overrides, model={"init": target})
     if (init := config.model.init) is None:
         return config, None
     file = Location.of(init) if init.endswith(".json") else find_model(init, False) / "config.json"

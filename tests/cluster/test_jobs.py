@@ -129,7 +129,7 @@ def test_shards_are_built_there_and_an_interrupt_leaves_a_job_running(
     ("setting", "message"),
     [
         ("train.workers=3", "there is room for 2"),
-        ("train.device=cuda", "room for 0 with 1 GPU"),
+        ("train.device=cuda", "there is no GPU"),
         ("data.path=/no/such/mount", "on the cluster, /no/such/mount holds no finished shards"),
     ],
 )

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tokenmill.errors import UserError
@@ -40,7 +42,6 @@ def test_overrides():
 @pytest.mark.parametrize(
     ("text", "overrides", "message"),
     [
-        ("", [], "run.dir: required"),
         ("train: {stepz: 1}", ["run.dir=r"], "train.stepz: unknown key"),
         ("", ["run.dir=r", "train.steps=many"], "train.steps: .*integer"),
         ("", ["run.dir=r", "train.workers=3:2"], "smaller first"),
@@ -74,3 +75,25 @@ def test_presets_are_the_size_they_say(preset, billions):
     config = load_config(preset, ["run.dir=r"])
     decoder = empty_decoder(derive_shape(config.model, config.tokenizer.vocab_size, None))
     assert sum(p.numel() for p in decoder.parameters()) / 1e9 == pytest.approx(billions, rel=0.12)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("train.step", "train.steps"),
+        ("steps", "train.steps"),
+        ("train.lr", "train.learning_rate"),
+        ("data.input", "data.inputs"),
+        ("train.experts", "model.experts"),
+        ("train.zzz", None),
+    ],
+)
+def test_an_unknown_key_gets_the_nearest_known_one(given, meant):
+    with pytest.raises(UserError, match=f"{given}: unknown key") as refusal:
+        load_config("tiny", [f"{given}=3"])
+    assert re.findall(r"Did you mean (.*)\?", str(refusal.value)) == [meant] * bool(meant)
+
+
+def test_a_run_is_named_after_its_config():
+    assert load_config("configs/tiny-moe.yaml").run.dir == "runs/tiny-moe"
+    assert load_config("demo", ["run.wandb=disabled", "run.dir=null"]).run.dir == "runs/demo"

@@ -145,7 +145,7 @@ def test_a_pages_code_runs(page, reader):
             exec(reader.with_stand_ins(text), {})
         elif language == "yaml" and "kustomization" not in text:
             Path("recipe.yaml").write_text(text)
-            load_config("recipe.yaml", run={"dir": "."})
+            load_config("recipe.yaml")
 
 
 @pytest.mark.parametrize("page", PAGES)

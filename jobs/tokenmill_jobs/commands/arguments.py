@@ -71,6 +71,8 @@ def as_mapping(option: str, given: list[str] | None, example: str) -> dict[str, 
     for text in given or []:
         name, equals, value = text.partition("=")
         if not equals or name in mapping:
-            raise UserError(f"{option} {text}: give each name once, as in {option} {example}")
+            raise UserError(
+                f"{option} {text}: write NAME=VALUE, once for a name, as in {option} {example}"
+            )
         mapping[name] = value
     return mapping

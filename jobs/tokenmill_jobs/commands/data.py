@@ -120,7 +120,7 @@ def build(
 
 
 def inspect(
-    folder: str,
+    folder: Annotated[str, Argument(help="Of shards, or of the run that built them.")],
     show: Annotated[int, Option(min=0, help="Decode this many rows.")] = 0,
     as_json: Json = False,
 ) -> None:
@@ -131,6 +131,7 @@ def inspect(
     from tokenmill_jobs.console import print_histogram, print_result, print_rows
 
     location = Location.of(folder)
+    location = location / "data" if DataManifest.find(location / "data") else location
     manifest = DataManifest.read(location)
     summary, lengths = summarize(manifest, zeros=as_json), row_lengths(location, manifest)
     rows = list(itertools.islice(decoded_rows(location, manifest), show))

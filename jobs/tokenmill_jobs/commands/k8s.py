@@ -48,7 +48,6 @@ def k8s(
     as_json: Json = False,
 ) -> None:
     """Print Kubernetes manifests for a recipe or a model. They are sized as `plan` advises."""
-    from pathlib import Path
 
     from tokenmill.planning.gpus import gpu_named
     from tokenmill_jobs.config_files import is_config, load_config
@@ -76,7 +75,7 @@ def k8s(
                 "--replicas, --request-tokens, --quantize and --follow are for a MODEL, and "
                 f"{target} is a recipe"
             )
-        config = load_config(target, overrides or [], run={"dir": f"runs/{Path(target).stem}"})
+        config = load_config(target, overrides or [])
         name = name or name_after("train", config.run.dir)
         site = site_for(device or config.train.device)
         queue = queue and check_name("--queue", queue)

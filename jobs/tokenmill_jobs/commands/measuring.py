@@ -58,7 +58,7 @@ def plan(
 
     if (ladder or ladder_tokens) and not sweep:
         raise UserError("--ladder and --ladder-tokens belong to --sweep: add that")
-    config, base = plan_job.read_target(target, overrides or [], runs=rehearse or sweep)
+    config, base = plan_job.read_target(target, overrides or [])
     report = plan_job.forecast(config, base, gpus or ["H100", "A100"], request_tokens)
     if rehearse or sweep:
         from tokenmill.training.plan import plan_run

@@ -80,6 +80,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train on shards. The same command resumes."""
+    from tokenmill.training.config import ON_POLICY
     from tokenmill.training.plan import plan_run
     from tokenmill_jobs.cluster.recipes import submit_training
     from tokenmill_jobs.config_files import load_config
@@ -89,6 +90,9 @@ def train(
 
     if (settings := load_config(config, overrides or [])).stages:
         raise UserError(f"{config} has stages: use `tokenmill run`")
+    data = settings.data
+    if data.inputs and not data.path and settings.train.objective not in ON_POLICY:
+        raise UserError("`train` takes shards as data.path: for data.inputs, use `tokenmill run`")
     if is_for_cluster(cluster, detach):
         submit_training(cluster, "train", settings, detach, as_json)
         return

@@ -18,7 +18,7 @@ def shape_of(model: str, like: str | None) -> ModelConfig:
             f"{model} cannot be read from here, so its size is unknown: add --like with a MODEL "
             "or a config.json of the same shape"
         )
-    _, shape = read_target(like or model, [], runs=False)
+    _, shape = read_target(like or model, [])
     if shape is None:
         raise UserError(f"{like or model} is a recipe: give a MODEL or its config.json")
     return shape

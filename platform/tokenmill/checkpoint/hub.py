@@ -31,6 +31,7 @@ def download(hub_id: str, patterns: list[str]) -> Location:
     except (OSError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise UserError(
-            f"{hub_id} is not a folder, and the Hub did not give it: {reason}"
+            f"{hub_id} is not a folder, and the Hub did not give it ({reason}). A Hub id is "
+            "OWNER/NAME, and a private or gated model needs HF_TOKEN"
         ) from None
     return Location.of(folder)
