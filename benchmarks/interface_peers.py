@@ -89,14 +89,17 @@ def api(name, file):
     print(json.dumps([b - a for a, b in zip([began, *ends], ends, strict=False)]))
 
 
-def train_step(name, length):
-    """The seconds of a forward and backward pass over one row, with no optimizer."""
+def train_step(name, rows, length):
+    """The seconds of the second, in a plain loop."""
     import torch
 
-    model, row = _model(name)[0].train(), torch.randint(4096, (1, int(length)))
+    model, batch = _model(name)[0].train(), torch.randint(4096, (int(rows), int(length)))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     for _ in range(2):
         began = time.perf_counter()
-        model(row, labels=row, use_cache=False).loss.backward()
+        model(batch, labels=batch, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
     print(time.perf_counter() - began)
 
 

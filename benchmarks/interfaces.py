@@ -109,13 +109,18 @@ class Bench:
         words = f"run tiny data.inputs={self.arguments.text} run.dir=out train.steps=2"
         self.command("`run`, from 1 MB of text through two steps", words)
         self.command("`demo`, of two steps", "demo run.dir=out train.steps=2")
-        words, steps = f"{on_text} train.sequence_length=8192 train.batch_size=1", []
+        self.step("a row of 8,192 tokens", on_text, 1, 8192)
+        self.step("64 experts", f"{on_text} model.size=6 model.experts=64", 4, 512)
+
+    def step(self, name, words, rows, length):
+        words += f" train.optimizer=adamw train.batch_size={rows} train.sequence_length={length}"
+        steps = []
         for own in self.installs:
             self.train(own, words)
             steps.append(json.loads(self.metrics.read_text().splitlines()[-1])["step_s"])
-        model = shutil.copytree(next(self.folder.glob("out/checkpoints/*")), self.folder / "long")
-        theirs = float(self.peer("train_step", model, "8192")[1])
-        self.row("`train`, a step on 8,192 tokens", steps, "transformers, with no update", theirs)
+        model = shutil.move(next(self.folder.glob("out/checkpoints/*")), self.folder / name)
+        theirs = float(self.peer("train_step", model, str(rows), str(length))[1])
+        self.row(f"`train`, the second step, with {name}", steps, "transformers", theirs)
 
     @property
     def metrics(self):

@@ -13,10 +13,11 @@ RUNS = [
     "model.size=12 train.workers=2 train.zero_stage=1",
     "model.size=12 train.workers=2 train.zero_stage=2",
     "model.size=12 train.workers=2 train.zero_stage=3",
-    "model.size=8 train.batch_size=16 train.micro_batch=16",
-    "model.size=8 train.batch_size=16 train.micro_batch=16 train.activation_checkpointing=true",
+    "model.size=8 train.zero_stage=2 train.batch_size=16 train.micro_batch=16",
+    "model.size=8 train.zero_stage=2 train.batch_size=16 train.micro_batch=16 "
+    "train.activation_checkpointing=true",
     "model.size=8 model.experts=8 train.optimizer=adamw train.workers=2",
-    "model.size=16 train.optimizer=adamw",
+    "model.size=16 train.zero_stage=2 train.optimizer=adamw",
     "model.size=10 train.workers=2 train.optimizer=adamw",
     "model.size=6 model.experts=16 train.zero_stage=0 train.batch_size=8",
 ]

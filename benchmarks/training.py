@@ -24,6 +24,7 @@ def median_gap(marks):
 
 def compare(arguments, model):
     train = {"optimizer": "adamw", "steps": arguments.steps, "validation_rows": 1, "compile": True}
+    train["zero_stage"] = 2
     plan = make_plan(arguments.data, "unused", model, train)
     tokens = plan.train.batch_size * plan.train.sequence_length
 

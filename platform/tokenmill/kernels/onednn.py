@@ -86,8 +86,8 @@ class OneDnnKernels(ReferenceKernels):
         # An expert at a time, while its activations are in cache.
         groups = rows.split(choices.bincount(minlength=len(gate)).tolist())
         outputs = []
-        for x, gate_and_up, own_down in zip(groups, torch.cat([gate, up], 1), down, strict=True):
+        for x, own_gate, own_up, own_down in zip(groups, gate, up, down, strict=True):
             padded = F.pad(x, (0, 0, 0, -len(x) % _ROW_MULTIPLE))
-            inner = self.swiglu(*_Linear.apply(padded, gate_and_up).chunk(2, dim=1))
+            inner = self.swiglu(_Linear.apply(padded, own_gate), _Linear.apply(padded, own_up))
             outputs.append(_Linear.apply(inner, own_down)[: len(x)])
         return torch.cat(outputs)

@@ -44,10 +44,9 @@ def choose_execution(model: ModelConfig, train: TrainSection, gpu: bool, workers
     # Judged on the whole run, so that a resumed one rounds exactly as before.
     flops = model.flops_per_token(train.sequence_length) * train.tokens
     repaid = flops / workers > _FLOPS_WORTH_COMPILING[gpu]
-    if train.objective != "pretrain":
-        repaid = False  # each batch has another shape
-        if workers == 1 and not (bf16 or train.offload_optimizer):  # ZeRO would only add copies
-            train = train.with_defaults(zero_stage=0)
+    repaid &= train.objective == "pretrain"  # in tuning, each batch has another shape
+    if workers == 1 and not (bf16 or train.offload_optimizer):  # ZeRO would only add copies
+        train = train.with_defaults(zero_stage=0)
     stage, reason = safe_stage(train, bf16)
     if stage > train.zero_stage:
         log.warning("Using ZeRO stage %d: at stage %d, %s", stage, train.zero_stage, reason)

@@ -39,9 +39,14 @@ def peak_memory(device: torch.device) -> int:
 
 class UsageMeter:
     def __init__(self, plan: Plan, execution: Execution, ranks: Ranks) -> None:
-        self._ranks = ranks
-        peak = sum(ranks.gather(matmul_peak(ranks.device, execution.bf16)))
-        self._peak_tokens_per_s = peak / plan.model.flops_per_token(plan.train.sequence_length)
+        self._plan, self._execution, self._ranks = plan, execution, ranks
+
+    @functools.cached_property
+    def _peak_tokens_per_s(self) -> float:
+        """After the first step. Until then other processes are starting, and would halve it."""
+        ranks, plan = self._ranks, self._plan
+        peak = sum(ranks.gather(matmul_peak(ranks.device, self._execution.bf16)))
+        return peak / plan.model.flops_per_token(plan.train.sequence_length)
 
     def read(self, tokens_per_s: float) -> dict[str, float]:
         peaks = torch.zeros(self._ranks.world, dtype=torch.float64)
