@@ -15,6 +15,7 @@ from benchmarks.workshop import CHAT
 from tokenmill.kernels.cpu.memory import huge_empty
 from tokenmill_jobs.bench_job import passages, request_body, send_all
 
+_LOADS = {"64 users, 32 tokens each": (64, (10, 40), 32), "1 user, 64 tokens": (1, (30, 30), 64)}
 _HELLO = [{"role": "user", "content": "Hello"}]
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _JSON = {"type": "json_schema", "json_schema": {"name": "place", "schema": _SCHEMA}}
@@ -30,14 +31,14 @@ def measure(bench):
     for name, model in {"SmolLM2": CHAT, "another shape": "wide", "MoE": "moe"}.items():
         with _servers(bench, model) as (servers, starts):
             _row(bench, f"`serve`, {name}: the first token", starts)
-            loads = {"1 user, 64 tokens": load(1, (30, 30), 64)}
-            loads["64 users, 32 tokens each"] = load(64, (10, 40), 32)
-            if model == CHAT:
-                loads["a prompt of 8,000 tokens, and 32 more"] = [_long(servers[0], text)]
-            for title, bodies in loads.items():
-                _row(bench, title, [_seconds(server, bodies) for server in servers])
+            for title, sizes in _LOADS.items():
+                rounds = [load(*sizes) for _ in range(3)]
+                times = [[_seconds(server, bodies) for server in servers] for bodies in rounds]
+                _row(bench, title, [*map(statistics.median, zip(*times, strict=True))])
             if model == CHAT:
                 bench.row("reading those weights 64 times", [], "memory", _reading(64 * 270e6))
+                long = [_long(servers[0], text)]
+                _row(bench, "8,000 tokens, and 32 more", [_seconds(s, long) for s in servers])
                 _each_route(bench, servers, text)
                 _adapters(bench, servers[:-1], load)
             elif model == "wide":

@@ -37,7 +37,7 @@ class _TextLoader(yaml.BaseLoader):
 def is_config(name: str) -> bool:
     """Rather than a MODEL."""
     is_preset = (PRESETS / f"{name}.yaml").is_file() and not Location.of(name).is_folder()
-    return is_preset or name.endswith((".yaml", ".yml"))
+    return is_preset or name.lower().endswith((".yaml", ".yml"))
 
 
 def load_config(name: str | None, overrides: Sequence[str] = (), **defaults: Any) -> Config:
