@@ -67,7 +67,7 @@ def test_a_recipe_is_followed_stopped_resumed_scored_and_served(
     endless = [*recipe, "train.steps=1000000", "train.checkpoint_every=1000000"]
     name = result(on_cluster(*endless, "--detach", "--json"))["job"]
     follower = on_cluster("jobs", "logs", name, "--follow")
-    follower.wait_for(lambda: "2 workers" in follower.stdout)
+    follower.wait_for(lambda: "tokens/s" in follower.stdout)
     assert f"{name} is writing to" in on_cluster(*endless).finish(2).stderr
     wait_until(lambda: (run / "metrics.jsonl").read_text().count("\n") > 60)
     assert result(on_cluster("jobs", "stop", name, "--json"))["status"] == "STOPPED"

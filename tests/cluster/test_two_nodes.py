@@ -56,9 +56,11 @@ def test_a_run_on_s3_saves_on_notice_loses_a_node_and_gains_one(
     orders.write("notice\n")
     wait_until(lambda: newest_checkpoint(run))  # none is due, so this one answers the notice
     orders.write("remove\n")
-    job.wait_for(lambda: "1 worker" in job.stderr)
+    job.wait_for(lambda: "Training " in job.stderr.partition("1 worker")[2])
     orders.write("add\n")
-    job.wait_for(lambda: job.stderr.count("2 workers") == 2)
+    job.wait_for(
+        lambda: "Training " in job.stderr.partition("1 worker")[2].partition("2 workers")[2]
+    )
     job.finish(status=130, send=signal.SIGINT)
 
     rows = read_metrics(run)
