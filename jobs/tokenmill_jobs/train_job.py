@@ -20,6 +20,7 @@ from tokenmill_jobs.launcher import Launcher
 log = logging.getLogger(__name__)
 
 _FAILURES_WITHOUT_PROGRESS = 3
+_MANY_EPOCHS = 4
 _SETTLE_SECONDS = 2  # for Ray to count the resources that the last workers held
 
 
@@ -31,20 +32,28 @@ def run_training(launcher: Launcher, plan: Plan) -> Location:
         wandb = stack.enter_context(wandb_link(plan))  # first, so that the last scores reach it
         stack.enter_context(evaluating_checkpoints(plan))
         if step < plan.last_step:
-            _announce_mixture(plan)
+            _announce_epochs(plan)
             _train_from(step, plan, launcher, wandb)
     point = plan.resume_point()
     assert point is not None
     return point[0]
 
 
-def _announce_mixture(plan: Plan) -> None:
-    if shares := plan.data.as_config().get("mix"):
-        is_whole = plan.train.objective != "pretrain"
-        loader = Loader(plan.shards, "train", plan.train.sequence_length, whole=is_whole)
-        epochs = loader.epochs(plan.train.steps * plan.train.batch_size)
+def _announce_epochs(plan: Plan) -> None:
+    shares, is_text = plan.data.as_config().get("mix"), plan.train.objective == "pretrain"
+    if not (shares or is_text):
+        return
+    loader = Loader(plan.shards, "train", plan.train.sequence_length, whole=not is_text)
+    epochs = loader.epochs(plan.train.steps * plan.train.batch_size)
+    if shares:
         for (folder, share), passes in zip(shares.items(), epochs, strict=True):
             log.info("%s: %.3g%% of the rows, %.3g epochs", folder, 100 * share, passes)
+    elif epochs[0] > _MANY_EPOCHS:
+        log.warning(
+            "The run goes through its text %.0f times, and may learn it by heart: add text, or "
+            "lower train.steps",
+            epochs[0],
+        )
 
 
 def _train_from(step: int, plan: Plan, launcher: Launcher, wandb: WandbLink) -> None:

@@ -6,12 +6,11 @@ import re
 import signal
 import subprocess
 import sys
-from pydoc_data.topics import topics
 
 import pytest
 
 from tests.commands import Command
-from tests.helpers import read_metrics, write_jsonl
+from tests.helpers import read_metrics, sentences, write_jsonl
 from tests.pages import ROOT, commands
 from tests.platform.training.tuning import chats, pairs
 from tokenmill.checkpoint.folder import find_model
@@ -35,11 +34,8 @@ def program(request, tmp_path):
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / "work/my-text").mkdir(parents=True)
-    for number, (name, text) in enumerate(topics.items()):
-        with (tmp_path / "work" / (f"my-text/{name}.txt" if number % 10 else "held-out.txt")).open(
-            "a"
-        ) as file:
-            file.write(text)
+    (tmp_path / "work/my-text/all.txt").write_text("\n".join(sentences(25_000)))
+    (tmp_path / "work/held-out.txt").write_text("\n".join(sentences(300, seed=1)))
     write_jsonl(tmp_path / "work/chats.json", chats(200))
     write_jsonl(tmp_path / "work/pairs.json", pairs(200))
     return tmp_path / "work"

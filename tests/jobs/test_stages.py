@@ -108,3 +108,11 @@ def test_a_sweep_predicts_a_lower_loss_for_a_longer_run(tokenmill, trained, monk
     assert shapes == [(width, steps) for width in (64, 128, 192) for steps in (2, 4, 8)]
     assert found["predicted_loss"] < min(run["loss"] for run in found["runs"])
     assert Path(found["plot"]).read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("steps", "warned"), [(2, False), (8, True)])
+def test_a_text_too_small_for_its_run_gets_a_warning(tokenmill, trained, caplog, steps, warned):
+    write_jsonl(Path("text.jsonl"), [{"text": text} for text in sentences(8)])
+    settings = "stages=null", "eval=null", f"train.steps={steps}"
+    assert tokenmill("run", "recipe.yaml", *settings)[0] == 0
+    assert ("by heart" in caplog.text) == warned
