@@ -70,7 +70,9 @@ def ray_trainer(
     scratch = plan.folder / ".ray"
     with contextlib.ExitStack() as stack:
         stack.callback(_tidy, scratch)
-        meeting = stack.enter_context(tempfile.TemporaryDirectory()) if embedded else None
+        meeting = None
+        if embedded:  # workers that are cut short may still be writing there
+            meeting = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         job = {"plan": plan, "mailbox": mailbox, "gpu": crew.gpu, "meeting": meeting}
         yield (_EmbeddedTrainer if embedded else _Trainer)(
             _run_worker,

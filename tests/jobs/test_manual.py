@@ -90,7 +90,7 @@ def reader(tokenmill, belongings, one, monkeypatch):
     def run(line):
         program, *words = map(with_stand_ins, line.words)
         if program == "curl":
-            subprocess.run([program, "--fail", *words], check=True)
+            subprocess.run([program, "--fail", "--noproxy", "*", *words], check=True)
         if program != "tokenmill" or "--cluster" in words or words[0] == "dashboard":
             return
         for name, value in line.environment.items():
@@ -130,9 +130,8 @@ def smaller(words, port):
     if "--sweep" in words:
         added += ["--ladder=1,2,3", "--ladder-tokens=512", *QUICK[1:], "train.sample_prompts=[]"]
     url = f"--url=http://127.0.0.1:{port}"
-    return added + {"promote": [url], "rollback": [url], "feedback": ["--max-tokens=4"]}.get(
-        verb, []
-    )
+    own = {"promote": [url], "rollback": [url], "feedback": ["--max-tokens=4"]}
+    return added + own.get(verb, [])
 
 
 @pytest.mark.parametrize("page", sorted(PAGES.keys() - NOT_RUN_HERE))
