@@ -24,8 +24,11 @@ class SpikeGuard:
         return None
 
     def record(self, norm: float, objection: str | None) -> None:
-        if objection is None:
-            self.usual_norm = _MEMORY * (self.usual_norm or norm) + (1 - _MEMORY) * norm
+        if objection is None or (math.isfinite(norm) and self.usual_norm):
+            # A spike counts up to the limit. So a rise that lasts is soon let through: skipping
+            # leaves the weights as they are, and could never end it.
+            counted = min(norm, self.train.spike_factor * self.usual_norm) if objection else norm
+            self.usual_norm = _MEMORY * (self.usual_norm or norm) + (1 - _MEMORY) * counted
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if objection else 0
 
     def check(self, step: int, objection: str | None) -> None:

@@ -10,6 +10,7 @@ from tokenmill.data.loader import Loader
 from tokenmill.errors import UserError
 from tokenmill.training.config import TrainSection
 from tokenmill.training.execution import choose_execution
+from tokenmill.training.guard import SpikeGuard
 from tokenmill.training.muon import orthogonalize
 from tokenmill.training.resume import check_resume
 from tokenmill.training.schedules import rate_share
@@ -151,3 +152,12 @@ def test_execution_follows_the_device_and_the_length(shards, tmp_path, monkeypat
     assert (execution(steps=10).compile, execution(steps=10**5).compile) == (False, True)
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert not execution(steps=10**5).compile
+
+
+@pytest.mark.parametrize(("rise", "skipped"), [(5, 0), (20, 2), (1e4, 10), (math.inf, 10)])
+def test_a_lasting_rise_is_let_through_and_an_explosion_is_not(rise, skipped):
+    guard, objections = SpikeGuard(TrainSection(), usual_norm=1), []
+    for _ in range(10):
+        objections.append(guard.objection(1, rise, updates=100))
+        guard.record(rise, objections[-1])
+    assert [bool(objection) for objection in objections] == [n < skipped for n in range(10)]
