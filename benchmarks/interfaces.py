@@ -36,6 +36,7 @@ for call in (
     ends.append(time.perf_counter())
 print(json.dumps([b - a for a, b in zip(ends, ends[1:])]))
 """
+WITH_ADAPTER = "import sys, tokenmill; tokenmill.load(sys.argv[1], adapters={'a': 'adapter'})"
 API_CALLS = ["`load`", "`stream`, 32 tokens", "`generate`, 64 prompts", "`score`, 8,000 tokens"]
 
 
@@ -69,6 +70,7 @@ class Bench:
         for own in self.installs:
             for model in (CHAT, LARGER, "moe"):
                 self.timed(own / "tokenmill", "generate", model, "It", "--max-tokens=2")
+            self.timed(own / "python", "-P", "-c", WITH_ADAPTER, CHAT)
         text, program = self.arguments.text, self.installs[0] / "tokenmill"
         self.timed(program, "tokenizer", text, "--vocab-size=4096", "--out=tokenizer")
         self.timed(program, "data", "build", text, "--tokenizer=tokenizer", "--out=shards")
@@ -163,12 +165,15 @@ class Bench:
         for name, *own, theirs in zip(API_CALLS, *columns, strict=True):
             self.row(name, own, "transformers", theirs)
 
+    def starts(self):
+        routes.starts(self)
+
     def routes(self):
         routes.measure(self)
 
 
 def main():
-    parts = ["light", "data", "training", "models", "api", "routes"]
+    parts = ["light", "data", "training", "models", "api", "starts", "routes"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=lambda name: Path(name).absolute())
     parser.add_argument("chats", type=Path, help="JSON Lines with a question and an answer")

@@ -16,9 +16,22 @@ from tokenmill.kernels.cpu.memory import huge_empty
 from tokenmill_jobs.bench_job import passages, request_body, send_all
 
 _LOADS = {"64 users, 32 tokens each": (64, (10, 40), 32), "1 user, 64 tokens": (1, (30, 30), 64)}
+_MODELS = {"SmolLM2": CHAT, "another shape": "wide", "MoE": "moe"}
 _HELLO = [{"role": "user", "content": "Hello"}]
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _JSON = {"type": "json_schema", "json_schema": {"name": "place", "schema": _SCHEMA}}
+
+
+def starts(bench):
+    """One at a time: Ray takes seconds longer to start beside one that is suspended."""
+    for name, model in _MODELS.items():
+        times = []
+        for launch in _launches(bench, model):
+            began = time.perf_counter()
+            with launch as server:
+                ready = time.perf_counter() - began
+                times.append(ready + _seconds(server, [{"prompt": "It", "max_tokens": 1}]))
+        _row(bench, f"`serve`, {name}: the first token", times)
 
 
 def measure(bench):
@@ -28,15 +41,18 @@ def measure(bench):
         prompts = passages(text, users, words, chance)
         return [request_body(prompt, False, max_tokens=tokens, **SAMPLED) for prompt in prompts]
 
-    for name, model in {"SmolLM2": CHAT, "another shape": "wide", "MoE": "moe"}.items():
-        with _servers(bench, model) as (servers, starts):
-            _row(bench, f"`serve`, {name}: the first token", starts)
+    for name, model in _MODELS.items():
+        with contextlib.ExitStack() as stack:
+            servers = [*map(stack.enter_context, _launches(bench, model))]
             for title, sizes in _LOADS.items():
                 rounds = [load(*sizes) for _ in range(3)]
                 times = [[_seconds(server, bodies) for server in servers] for bodies in rounds]
-                _row(bench, title, [*map(statistics.median, zip(*times, strict=True))])
+                medians = [*map(statistics.median, zip(*times, strict=True))]
+                _row(bench, f"{name}, {title}", medians)
             if model == CHAT:
-                bench.row("reading those weights 64 times", [], "memory", _reading(64 * 270e6))
+                bench.row(
+                    "the same", medians[:-1], "reading the weights 64 times", _reading(64 * 270e6)
+                )
                 long = [_long(servers[0], text)]
                 _row(bench, "8,000 tokens, and 32 more", [_seconds(s, long) for s in servers])
                 _each_route(bench, servers, text)
@@ -55,12 +71,11 @@ def _row(bench, name, values):
     bench.row(name, values[:-1], "llama-server", values[-1])
 
 
-@contextlib.contextmanager
-def _servers(bench, model):
-    """Each install's and then the peer's, with the seconds until each gave a token."""
+def _launches(bench, model):
+    """Each install's server, and then the peer's."""
     adapter = [f"--adapter=tuned={bench.folder / 'adapter'}"] * (model == CHAT)
     model = model if model == CHAT else str(bench.folder / model)
-    (files := bench.folder / f"gguf-{len(model)}").mkdir()
+    (files := bench.folder / f"gguf-{len(model)}").mkdir(exist_ok=True)
     peer = bench.arguments.programs, gguf_file(bench.arguments.programs, model, "f16", files)
     sizes = "-np", 64, "-c", 8192, "--cache-ram", 0, "--kv-unified", "--metrics"
     options = "--speculate=off", *adapter
@@ -68,14 +83,7 @@ def _servers(bench, model):
         running(own / "tokenmill", "serve", model, *options, f"--state={files}/{number}")
         for number, own in enumerate(bench.installs)
     ]
-    with contextlib.ExitStack() as stack:
-        servers, starts = [], []
-        for launch in (*launches, llama_server(*peer, *sizes)):
-            began = time.perf_counter()
-            servers.append(stack.enter_context(launch))
-            ready = time.perf_counter() - began
-            starts.append(ready + _seconds(servers[-1], [{"prompt": "It", "max_tokens": 1}]))
-        yield servers, starts
+    return [*launches, llama_server(*peer, *sizes)]
 
 
 def _seconds(server, bodies):

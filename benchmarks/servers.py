@@ -42,7 +42,7 @@ class Server:
     @contextlib.contextmanager
     def awake(self):
         self.each(psutil.Process.resume)
-        time.sleep(0.3)  # for the timers that fell due meanwhile
+        time.sleep(0.6)  # for the timers that fell due meanwhile, and a replica's next report
         yield self.url
         self.each(psutil.Process.suspend)
 
