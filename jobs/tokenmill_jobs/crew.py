@@ -44,8 +44,12 @@ def possible_nodes() -> Nodes:
     return max(live_nodes(), allowed, key=len)
 
 
+def _has_gpu(nodes: Nodes) -> bool:
+    return any(node.get("GPU") for node in nodes)
+
+
 def _on_gpus(device: str | None, nodes: Nodes) -> bool:
-    return device == "cuda" or (device != "cpu" and any(node.get("GPU") for node in nodes))
+    return device == "cuda" or (device != "cpu" and _has_gpu(nodes))
 
 
 def check_room(key: str, count: int, device: str | None, nodes: Nodes, gpus_each: int = 1) -> bool:
@@ -53,7 +57,7 @@ def check_room(key: str, count: int, device: str | None, nodes: Nodes, gpus_each
     gpu = _on_gpus(device, nodes)
     needs = {"GPU": float(gpus_each)} if gpu else {"CPU": 1.0}
     if (seats := Crew(count, count, needs).seats(nodes)) < count:
-        if gpu and not _on_gpus(None, nodes):
+        if gpu and not _has_gpu(nodes):
             raise UserError("there is no GPU: set the device to cpu, or leave it out")
         each = f"{gpus_each} GPU{'s' * (gpus_each > 1)}" if gpu else "a core"
         raise UserError(f"there is room for {seats} with {each} each, not for {count}: see {key}")
@@ -65,7 +69,7 @@ def choose_crew(train: TrainSection, nodes: Nodes, can_grow: bool, possible: Nod
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     gpu = _on_gpus(train.device, [*nodes, *possible])
     least, most = train.workers or [max(gpus, 1) if gpu else 1] * 2
-    if gpu and (not can_grow or _on_gpus(None, possible)):
+    if gpu and (not can_grow or _has_gpu(possible)):
         check_room("train.workers and train.device", least, "cuda", possible or nodes)
     if not any(node.get("GPU" if gpu else "CPU") for node in nodes):  # they start from zero
         nodes = possible

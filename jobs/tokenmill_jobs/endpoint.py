@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenmill.errors import UserError
+from tokenmill.machine import host_and_port
 
 log = logging.getLogger(__name__)
 
@@ -74,4 +75,4 @@ class Endpoint:
 
     @property
     def url(self) -> str:
-        return f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+        return f"http://{host_and_port(self.host, self.port)}"

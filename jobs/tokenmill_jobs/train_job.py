@@ -62,8 +62,8 @@ def _train_from(step: int, plan: Plan, launcher: Launcher, wandb: WandbLink) -> 
 
     from tokenmill_jobs.train_attempt import Attempt
 
-    # Once: with its GPU nodes lost, a run must wait for others, not move to the CPU.
     embedded = launcher.embedded
+    # Once: with its GPU nodes lost, a run must wait for others, not move to the CPU.
     possible = () if embedded else possible_nodes()
     crew, failures = choose_crew(plan.train, live_nodes(), not embedded, possible), 0
     with contextlib.ExitStack() as stack:

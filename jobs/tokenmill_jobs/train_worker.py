@@ -12,7 +12,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import get_device
 
 from tokenmill.errors import UserError
-from tokenmill.machine import free_port
+from tokenmill.machine import free_port, host_and_port
 from tokenmill.process import stop_preempting
 from tokenmill.training.execution import choose_execution
 from tokenmill.training.loop import Order, train
@@ -64,9 +64,8 @@ def _join_group(rank: int, world: int, gpu: bool, meeting: str | None) -> None:
     if meeting:
         store = f"file://{meeting}/group"
     else:
-        host = ray.util.get_node_ip_address()
-        own = f"tcp://{f'[{host}]' if ':' in host else host}:{free_port()}"
-        store = broadcast_from_rank_zero(own)
+        own = host_and_port(ray.util.get_node_ip_address(), free_port())
+        store = broadcast_from_rank_zero(f"tcp://{own}")
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
     torch.distributed.init_process_group("nccl" if gpu else "gloo", store, _PATIENCE, world, rank)
 

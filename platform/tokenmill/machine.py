@@ -56,3 +56,8 @@ def free_port() -> int:
     """On loopback."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def host_and_port(host: str, port: int) -> str:
+    """As a URL has them, with an IPv6 address in brackets."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
